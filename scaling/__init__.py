@@ -1,0 +1,1 @@
+"""Scaling research on GPT-style decoders: from raw text to fitted laws."""

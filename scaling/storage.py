@@ -1,0 +1,155 @@
+"""Files on a local disk or in a bucket. No other module knows which of the two a path names."""
+
+import contextlib
+import json
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from scaling.errors import InputError
+
+PathLike = str | os.PathLike[str]
+_PARTIAL = ".partial-"
+
+
+def _locate(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
+    text = os.fspath(path)
+    if is_local(text):
+        # Not url_to_fs, which reads "::" in a file's name as a chain of file systems.
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+    try:
+        return fsspec.core.url_to_fs(text)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot open {text}: {error}") from error
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def absolute(path: PathLike) -> str:
+    return _locate(path)[1] if is_local(path) else os.fspath(path).rstrip("/")
+
+
+def join(folder: PathLike, *names: str) -> str:
+    return posixpath.join(os.fspath(folder), *names)
+
+
+def exists(path: PathLike) -> bool:
+    system, name = _locate(path)
+    system.invalidate_cache()
+    return system.exists(name)
+
+
+def is_folder(path: PathLike) -> bool:
+    system, name = _locate(path)
+    return system.isdir(name)
+
+
+def names_in(folder: PathLike) -> list[str]:
+    """The sorted names directly inside a folder; none if it is missing."""
+    system, name = _locate(folder)
+    system.invalidate_cache()
+    try:
+        found = [posixpath.basename(entry.rstrip("/")) for entry in system.ls(name, detail=False)]
+    except FileNotFoundError:
+        return []
+    return sorted(entry for entry in found if not entry.startswith(_PARTIAL))
+
+
+def files_under(path: PathLike) -> dict[str, int]:
+    """The size of each file at any depth below a folder, by its sorted relative name."""
+    system, name = _locate(path)
+    system.invalidate_cache()
+    sizes = {}
+    for entry, info in system.find(name, detail=True).items():
+        if info.get("islink") and system.isdir(entry):
+            linked = files_under(entry)
+            sizes |= {posixpath.join(posixpath.relpath(entry, name), inner): size for inner, size in linked.items()}
+        else:
+            sizes[posixpath.relpath(entry, name)] = system.size(entry) if info.get("islink") else info["size"]
+    return dict(sorted(sizes.items()))
+
+
+def size(path: PathLike) -> int:
+    system, name = _locate(path)
+    return system.size(name)
+
+
+def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
+    """Opens for reading. `compression="infer"` unpacks by the name's ending, in any letter case."""
+    system, name = _locate(path)
+    if compression == "infer":
+        compression = fsspec.utils.infer_compression(name)
+    try:
+        return system.open(name, "rb", compression=compression)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror or 'no such file'}") from error
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{os.fspath(path)} is damaged: {error}") from error
+
+
+@contextlib.contextmanager
+def _staged(name: str, data: bytes) -> Iterator[str]:
+    folder = os.path.dirname(name)
+    os.makedirs(folder, exist_ok=True)
+    partial = os.path.join(folder, _PARTIAL + uuid.uuid4().hex)
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Writes the file whole or not at all, making its folders."""
+    system, name = _locate(path)
+    if not is_local(path):
+        system.pipe_file(name, data)
+        return
+    with _staged(name, data) as partial:
+        os.replace(partial, name)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def create(path: PathLike, data: bytes) -> bool:
+    """Writes the file only if it is absent. Of several callers at once, exactly one gets True."""
+    system, name = _locate(path)
+    try:
+        if is_local(path):
+            with _staged(name, data) as partial:
+                os.link(partial, name)
+        else:
+            system.pipe_file(name, data, mode="create")
+    except FileExistsError:
+        return False
+    return True
+
+
+def remove(path: PathLike) -> None:
+    """Removes a file, or a folder with all that it holds, if it is there."""
+    system, name = _locate(path)
+    with contextlib.suppress(FileNotFoundError):
+        system.rm(name, recursive=True)

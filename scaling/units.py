@@ -1,0 +1,30 @@
+"""Numbers as researchers write them: 70M, 20B, 1.4e12."""
+
+import math
+from decimal import Decimal, InvalidOperation
+
+_EXPONENTS = {"k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+
+
+def parse_number(text: str) -> float:
+    """Reads a finite number with an optional K, M, B (or G) or T suffix. Raises ValueError otherwise."""
+    body = text.strip()
+    exponent = _EXPONENTS.get(body[-1:].lower(), 0)
+    try:
+        # Decimal keeps 8.2M at exactly 8,200,000.
+        value = float(Decimal(body[:-1] if exponent else body).scaleb(exponent))
+    except (InvalidOperation, OverflowError, ArithmeticError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{text!r} is not a number (write it like 1500, 70M or 1.4e12)")
+    return value
+
+
+def format_count(value: float) -> str:
+    """Three significant digits with a suffix, as in 124M; powers of ten past the trillions."""
+    rounded = float(f"{value:.3g}")
+    if abs(rounded) < 1e15:
+        for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+            if abs(rounded) >= scale:
+                return f"{rounded / scale:.3g}{suffix}"
+    return f"{rounded:.3g}".replace("e+", "e")
