@@ -153,3 +153,8 @@ def remove(path: PathLike) -> None:
     system, name = _locate(path)
     with contextlib.suppress(FileNotFoundError):
         system.rm(name, recursive=True)
+
+
+def cache_folder() -> str:
+    """A local folder of the user's own, for what can be made or fetched again."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scaling")

@@ -1,0 +1,76 @@
+"""Causal attention, through the fastest kernel that each back end has, and rotary positions."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from scaling.backend import Backend
+from scaling.mesh import per_shard
+
+Queries = Float[Array, "batch time heads head_dim"]
+Keys = Float[Array, "batch time kv_heads head_dim"]
+
+
+def rotate(x: Queries, positions: Int[Array, "#batch time"], base: float) -> Queries:
+    """Turns feature i with feature i + head_dim / 2, as `transformers` does."""
+    half = x.shape[-1] // 2
+    angles = positions[:, :, None, None] * (base ** -(np.arange(half) / half)).astype(np.float32)
+    # Without the barrier XLA computes the sines again for each sequence and head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, window: int | None) -> Queries:
+    """Each position attends to itself and those before it: at most `window` positions, if that is given."""
+    _, time, _, head_dim = query.shape
+    if backend.platform == "tpu" and time % 128 == 0:
+        kernel = splash_attention
+    elif backend.platform == "gpu" and query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128 and time % 2 == 0:
+        kernel = cudnn_attention
+    else:
+        kernel = xla_attention
+    return per_shard(functools.partial(kernel, window=window), ["batch", None, "heads", None], query, key, value)
+
+
+def cudnn_attention(query: Queries, key: Keys, value: Keys, window: int | None) -> Queries:
+    band = None if window is None else (window - 1, 0)
+    return jax.nn.dot_product_attention(
+        query, key, value, is_causal=True, local_window_size=band, implementation="cudnn"
+    )
+
+
+def splash_attention(query: Queries, key: Keys, value: Keys, window: int | None, interpret: bool = False) -> Queries:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, time, heads, head_dim = query.shape
+    mask = splash.CausalMask((time, time)) if window is None else splash.LocalMask((time, time), (window - 1, 0), 0)
+    block = next(size for size in (512, 256, 128) if time % size == 0)
+    blocks = splash.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
+    )
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
+    )
+    heads_first = (x.swapaxes(1, 2) for x in (query * head_dim**-0.5, key, value))
+    return jax.vmap(kernel)(*heads_first).swapaxes(1, 2)
+
+
+def xla_attention(query: Queries, key: Keys, value: Keys, window: int | None) -> Queries:
+    """Takes the queries in a few blocks, each with only the keys that it can see, which skips most masked pairs."""
+    _, time, heads, head_dim = query.shape
+    key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
+    query, key, value = (x.swapaxes(1, 2) for x in (query * head_dim**-0.5, key, value))
+    block, mixed = max(128, time // 4), []
+    for start in range(0, time, block):
+        end, first = min(time, start + block), max(0, start + 1 - (window or time))
+        scores = jnp.einsum(
+            "bhqd,bhkd->bhqk", query[:, :, start:end], key[:, :, first:end], preferred_element_type=jnp.float32
+        )
+        distance = jnp.arange(start, end)[:, None] - jnp.arange(first, end)
+        scores = jnp.where((distance >= 0) & (distance < (window or time)), scores, -jnp.inf)
+        mixed.append(jax.nn.softmax(scores).astype(value.dtype) @ value[:, :, first:end])
+    return jnp.concatenate(mixed, 2).swapaxes(1, 2)

@@ -1,0 +1,167 @@
+"""One decoder for GPT-1, GPT-2, GPT-3 and the modern block. `ModelConfig` selects the variant."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from scaling.backend import Backend
+from scaling.config import ModelConfig
+from scaling.mesh import Axes, constrain
+from scaling.model.attention import causal_attention, rotate
+
+Params = dict[str, Array]
+Stream = Float[Array, "batch time width"]
+
+_REMAT_POLICIES = {
+    "matmuls": jax.checkpoint_policies.save_only_these_names("matmul"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class _Layer(nn.Module):
+    config: ModelConfig
+    backend: Backend
+
+    def weight(self, name: str, shape: tuple[int, ...], axes: Axes, std: float = 0, mean: float = 0) -> Array:
+        """Declares a float32 parameter. Its logical axes decide how it is sharded and which optimizer it gets."""
+        if not self.is_initializing():
+            # `self.param` would trace the initializer again at every call.
+            return self.get_variable("params", name)
+        draw = nn.initializers.normal(std) if std else nn.initializers.constant(mean)
+        return self.param(name, nn.with_logical_partitioning(draw, tuple(axes)), shape)
+
+    def norm(self, name: str, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
+        features = x.shape[-1:]
+        y = x.astype(jnp.float32)
+        if self.config.norm == "layer":
+            y = y - y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.norm_eps)
+        y = y * self.weight(f"{name}_gain", features, [None], mean=1)
+        if self.config.norm == "layer":
+            y = y + self.weight(f"{name}_bias", features, [None])
+        return y.astype(x.dtype)
+
+
+class Block(_Layer):
+    def linear(self, name: str, x: Float[Array, "batch time inputs"], outputs: int, axes: Axes) -> Array:
+        config, (batch, time, inputs) = self.config, x.shape
+        writes_to_stream = axes[1] == "embed"
+        std = {
+            "gpt1": 0.02,
+            "gpt2": 0.02 / math.sqrt(2 * config.layers) if writes_to_stream else 0.02,
+            "fan_in": 0 if writes_to_stream else inputs**-0.5,
+        }[config.init]
+        # Two-dimensional products are the ones that every back end does fastest.
+        y = x.reshape(-1, inputs) @ self.weight(name, (inputs, outputs), axes, std).astype(x.dtype)
+        if config.bias:
+            y = y + self.weight(f"{name}_bias", (outputs,), [None]).astype(x.dtype)
+        y = constrain(y.reshape(batch, time, outputs), "batch", None, None if writes_to_stream else axes[1])
+        return checkpoint_name(y, "matmul")
+
+    def attention(self, x: Stream, positions: Int[Array, "#batch time"], layer: Int[Array, ""]) -> Stream:
+        config, (batch, time, _) = self.config, x.shape
+
+        def project(name: str, heads: int) -> Float[Array, "batch time heads head_dim"]:
+            return self.linear(name, x, heads * config.head_dim, ["embed", "heads"]).reshape(batch, time, heads, -1)
+
+        query, key = project("query", config.heads), project("key", config.kv_heads)
+        value = project("value", config.kv_heads)
+        if config.qk_norm:
+            query, key = self.norm("query_norm", query), self.norm("key_norm", key)
+        if config.positions == "rotary":
+            query, key = rotate(query, positions, config.rope_base), rotate(key, positions, config.rope_base)
+        attend = functools.partial(causal_attention, query, key, value, self.backend)
+        if config.window and config.window < time:
+            mixed = jax.lax.cond(layer % 2 == 1, lambda: attend(config.window), lambda: attend(None))
+        else:
+            mixed = attend(None)
+        return self.linear("attention_out", mixed.reshape(batch, time, -1), config.width, ["heads", "embed"])
+
+    def mlp(self, x: Stream) -> Stream:
+        config = self.config
+        hidden = self.linear("up", x, config.mlp_width, ["embed", "mlp"])
+        if config.mlp == "swiglu":
+            hidden = hidden * jax.nn.silu(self.linear("gate", x, config.mlp_width, ["embed", "mlp"]))
+        else:
+            hidden = jax.nn.gelu(hidden, approximate=True)
+        return self.linear("down", hidden, config.width, ["mlp", "embed"])
+
+    @nn.compact
+    def __call__(self, x: Stream, positions: Int[Array, "#batch time"], layer: Int[Array, ""]) -> tuple[Stream, None]:
+        if self.config.norm_first:
+            x = x + self.attention(self.norm("attention_norm", x), positions, layer)
+            return x + self.mlp(self.norm("mlp_norm", x)), None
+        x = self.norm("attention_norm", x + self.attention(x, positions, layer))
+        return self.norm("mlp_norm", x + self.mlp(x)), None
+
+
+class Decoder(_Layer):
+    remat: str
+    unroll: bool
+
+    @nn.compact
+    def __call__(self, tokens: Int[Array, "batch time"]) -> Stream:
+        config = self.config
+        table, fan_in = (config.vocab, config.width), config.init == "fan_in"
+        # A tied table is the head too, where unit entries would give huge logits.
+        std = (1 / config.width if config.tied else 1) if fan_in else 0.02
+        positions = jnp.arange(tokens.shape[1])[None]
+        x = self.weight("embedding", table, ["vocab", "embed"], std)[tokens]
+        if config.positions == "learned":
+            std = 0.01 if config.init == "gpt2" else std
+            x = x + self.weight("positions", (config.context, config.width), [None, "embed"], std)[positions]
+        if not config.tied:
+            self.weight("head", table, ["vocab", "embed"], 0 if fan_in else 0.02)
+        block = Block
+        if self.remat != "none":
+            block = nn.remat(Block, policy=_REMAT_POLICIES[self.remat], prevent_cse=self.unroll)
+        blocks = nn.scan(
+            block,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(nn.broadcast, 0),
+            unroll=config.layers if self.unroll and not self.is_initializing() else 1,
+            metadata_params={nn.PARTITION_NAME: "layer"},
+            check_constancy_invariants=False,
+        )(config, self.backend, name="blocks")
+        x = constrain(x.astype(self.backend.dtype), "batch", None, None)
+        x, _ = blocks(x, positions, jnp.arange(config.layers))
+        return self.norm("final_norm", x) if config.norm_first else x
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    backend: Backend
+    remat: str = "none"
+    unroll: bool = False  # a copy of the block for each layer: slower to compile, faster to run
+
+    @property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.config, self.backend, self.remat, self.unroll)
+
+    def _init_with_axes(self, key: Array) -> dict[str, nn.LogicallyPartitioned]:
+        return flatten_dict(self._decoder.init(key, jnp.zeros((1, 1), jnp.int32))["params"], sep=".")
+
+    def init(self, key: Array) -> Params:
+        return {name: box.value for name, box in self._init_with_axes(key).items()}
+
+    @functools.cached_property
+    def layout(self) -> dict[str, tuple[tuple[int, ...], Axes]]:
+        """Each parameter's shape and logical axes, without making any."""
+        boxes = jax.eval_shape(lambda: self._init_with_axes(jax.random.key(0)))
+        return {name: (box.value.shape, box.names) for name, box in boxes.items()}
+
+    def hidden(self, params: Params, tokens: Int[Array, "batch time"]) -> Stream:
+        """The states that the output head reads."""
+        return self._decoder.apply({"params": unflatten_dict(params, sep=".")}, tokens)  # type: ignore[return-value]
+
+    def head(self, params: Params) -> Float[Array, "vocab width"]:
+        return params["embedding" if self.config.tied else "head"]

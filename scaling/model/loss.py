@@ -1,0 +1,96 @@
+"""The output head and its cross-entropy, a chunk of tokens at a time, so that all the logits never exist at once."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from scaling.backend import Backend
+from scaling.mesh import constrain, ways
+
+UNSCORED = -1  # as a target
+Hidden = Float[Array, "batch time width"]
+Head = Float[Array, "vocab width"]
+Targets = Int[Array, "batch time"]
+
+
+def _chunk_rows(vocab: int, backend: Backend) -> int:
+    """Few enough for a CPU's cache, yet enough that reading the head is not most of the work."""
+    return max(256, 2**19 // vocab) if backend.platform == "cpu" else max(4096, 2**29 // vocab)
+
+
+def _into_chunks(x: Array, most_rows: int, fill: int) -> Array:
+    """[batch, time, ...] to [chunk, shard, row, ...]. Each device's tokens stay on it."""
+    shards = math.gcd(ways("batch"), x.shape[0])
+    x = x.reshape(shards, -1, *x.shape[2:])
+    least = -(-x.shape[1] // most_rows)
+    chunks = next((n for n in range(least, 2 * least) if x.shape[1] % n == 0), least)
+    padding = [(0, 0), (0, -x.shape[1] % chunks)] + [(0, 0)] * (x.ndim - 2)
+    x = jnp.pad(x, padding, constant_values=fill).reshape(shards, chunks, -1, *x.shape[2:])
+    return constrain(x.swapaxes(0, 1), None, "batch", *[None] * (x.ndim - 2))
+
+
+def _from_chunks(x: Array, shape: tuple[int, ...]) -> Array:
+    shards = x.shape[1]
+    return x.swapaxes(0, 1).reshape(shards, -1, *shape[2:])[:, : shape[0] * shape[1] // shards].reshape(shape)
+
+
+def _scan_chunks(
+    hidden: Hidden, head: Head, targets: Targets, backend: Backend, with_gradients: bool
+) -> tuple[Float[Array, "batch time"], tuple[Hidden, Head] | None]:
+    vocab = head.shape[0]
+    # The padding lives only here, so no parameter count, checkpoint or sampler ever meets it.
+    multiple = math.lcm(ways("vocab"), 1 if backend.platform == "cpu" else 128)
+    padded = constrain(jnp.pad(head.astype(hidden.dtype), [(0, -vocab % multiple), (0, 0)]), "vocab", None)
+    classes = jnp.arange(padded.shape[0])
+
+    def chunk(head_gradient: Array | None, inputs: tuple[Array, Array]) -> tuple[Array | None, tuple]:
+        states, wanted = inputs
+        logits = constrain(jnp.einsum("srw,vw->srv", states, padded), "batch", None, "vocab").astype(jnp.float32)
+        if len(classes) > vocab:
+            logits = jnp.where(classes < vocab, logits, -jnp.inf)
+        is_target, scored = classes == wanted[..., None], wanted != UNSCORED
+        top = logits.max(-1, keepdims=True)
+        weights = jnp.exp(logits - top)
+        total = weights.sum(-1, keepdims=True)
+        losses = jnp.where(scored, (jnp.log(total) + top)[..., 0] - jnp.where(is_target, logits, 0).sum(-1), 0)
+        if head_gradient is None:
+            return None, (losses, None)
+        slope = (weights * (scored[..., None] / total) - is_target).astype(states.dtype)
+        head_gradient += jnp.einsum("srv,srw->svw", slope, states, preferred_element_type=jnp.float32)
+        return head_gradient, (losses, jnp.einsum("srv,vw->srw", slope, padded))
+
+    rows = _chunk_rows(vocab, backend)
+    chunks = _into_chunks(hidden, rows, 0), _into_chunks(targets, rows, UNSCORED)
+    # Each shard sums its own part of the head's gradient, so the devices meet once and not at every chunk.
+    start = constrain(jnp.zeros((chunks[0].shape[1], *padded.shape)), "batch", "vocab", None)
+    head_gradient, (losses, hidden_gradient) = jax.lax.scan(chunk, start if with_gradients else None, chunks)
+    if head_gradient is None:
+        return _from_chunks(losses, targets.shape), None
+    gradients = _from_chunks(hidden_gradient, hidden.shape), head_gradient.sum(0)[:vocab].astype(head.dtype)
+    return _from_chunks(losses, targets.shape), gradients
+
+
+def token_losses(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> Float[Array, "batch time"]:
+    """Each target's negative log-probability in float32, and 0 where it is UNSCORED."""
+    return _scan_chunks(hidden, head, targets, backend, with_gradients=False)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def summed_loss(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> Float[Array, ""]:
+    """The sum of `token_losses`. Its gradient is made in the same pass, so no logit is kept or computed twice."""
+    return token_losses(hidden, head, targets, backend).sum()
+
+
+def _forward(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> tuple[Array, tuple | None]:
+    losses, gradients = _scan_chunks(hidden, head, targets, backend, with_gradients=True)
+    return losses.sum(), gradients
+
+
+def _backward(backend: Backend, gradients: tuple[Hidden, Head], scale: Array) -> tuple:
+    return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None
+
+
+summed_loss.defvjp(_forward, _backward)

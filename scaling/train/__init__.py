@@ -1,0 +1,1 @@
+"""Pretraining: the compiled step, and the loop around it."""
