@@ -1,0 +1,124 @@
+"""Which column of a user's table holds which quantity."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from scaling.errors import InputError
+from scaling.tables import Table, fold
+
+# Names without spaces or punctuation. An earlier group wins; two columns from one group are ambiguous.
+# Single letters come last, since `d` and `L` are as often the width and the depth.
+NAMES = {
+    "params": (
+        "params parameters nparams numparams nparameters numparameters totalparams paramstotal totalparameters "
+        "parametercount modelsize modelparams",
+        "n size",
+    ),
+    "params_nonembed": (
+        "paramsnonembed nonembedparams nonembeddingparams paramsnonembedding nonembeddingparameters paramsnoembed",
+    ),
+    "params_with_head": ("paramswithhead",),
+    "tokens": (
+        "tokens ntokens numtokens trainingtokens traintokens totaltokens tokensseen tokenstrained tokencount",
+        "d datasetsize datasize",
+    ),
+    "flops": ("flops flop compute trainingflops trainingflop trainflops totalflops trainingcompute", "c flops6nd"),
+    "budget": ("budget flopbudget flopsbudget computebudget",),
+    "loss": (
+        "loss valloss validloss validationloss evalloss testloss heldoutloss finalloss finalvalloss crossentropy nll",
+    ),
+    "perplexity": (
+        "perplexity ppl valppl validppl evalppl testppl valperplexity validationperplexity evalperplexity "
+        "testperplexity",
+    ),
+    "bits_per_byte": ("bitsperbyte bpb valbpb",),
+    "train_loss": ("trainloss trainingloss", "l"),
+    "unique_tokens": ("uniquetokens",),
+    "epochs": ("epochs",),
+    "learning_rate": ("learningrate lr peaklr maxlr",),
+    "batch": ("batchtokens", "batch batchsize bs batchseqs"),
+    "error": ("error err taskerror errorrate",),
+    "accuracy": ("accuracy acc score",),
+    "step": ("step",),
+    "status": ("status state",),
+    "run": ("run", "runname", "runid", "name", "model", "expname", "id"),
+}
+_UNITS = {
+    **dict.fromkeys(("k", "thousands"), 1e3),
+    **dict.fromkeys(("m", "million", "millions"), 1e6),
+    **dict.fromkeys(("b", "bn", "billion", "billions"), 1e9),
+    **dict.fromkeys(("t", "trillion", "trillions"), 1e12),
+    **dict.fromkeys(("pfdays", "pfday"), 8.64e19),
+    **dict.fromkeys(("nats", "flops", "flop", "tokens", "params", "n", "d", "c"), 1.0),
+    "%": 0.01,
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    header: str
+    unit: float = 1.0
+
+
+def _squash(text: str) -> str:
+    return re.sub(r"[^\w%]|_", "", fold(text))
+
+
+_KNOWN = {name for groups in NAMES.values() for group in groups for name in group.split()}
+
+
+def _split_unit(header: str) -> tuple[str, float]:
+    """`Params (M)` and `params_m` are both ("params", 1e6)."""
+    parts = re.fullmatch(r"(.+?)(?:\s*[(\[](?:in )?(.+)[)\]]|[ _](?:in[ _])?([a-z]+))", fold(header))
+    if parts and _squash(header) not in _KNOWN and (unit := _squash(parts[2] or parts[3])) in _UNITS:
+        name = _squash(parts[1])
+        if _UNITS[unit] <= 1 or not re.search("loss|ppl|perplexity|acc|err", name):  # loss_b is on a set named b
+            return name, _UNITS[unit]
+    return _squash(header), 1.0
+
+
+def is_known(header: str) -> bool:
+    return len(header) < 100 and _split_unit(header)[0] in _KNOWN
+
+
+def canonical(mapping: Mapping[str, str]) -> dict[str, str]:
+    """The user's mapping, whose keys may be any usual name of a quantity (`N` for `params`)."""
+    result = {}
+    for key, header in mapping.items():
+        quantity = next((name for name, groups in NAMES.items() if _squash(key) in " ".join(groups).split()), None)
+        if quantity is None:
+            raise InputError(f"--column {key}={header}: {key!r} is not one of {', '.join(NAMES)}")
+        result[quantity] = header
+    return result
+
+
+def named(table: Table, header: str) -> str:
+    """The table's own spelling of a column's name."""
+    matches = [own for own in table.cells if own == header] or [own for own in table.cells if fold(own) == fold(header)]
+    if len(matches) != 1:
+        raise InputError(f"{table.name} has no column {header!r}; it has {listing(table)}")
+    return matches[0]
+
+
+def listing(table: Table) -> str:
+    return ", ".join(f"{header!r:.40}" for header in table.cells.columns[:30])
+
+
+def find(table: Table, quantity: str, mapping: Mapping[str, str]) -> Column | None:
+    if quantity in mapping:
+        header = mapping[quantity]
+        return Column(named(table, header), _split_unit(header)[1]) if header else None
+    taken = {fold(header) for header in mapping.values()}
+    free = {header: _split_unit(header) for header in table.cells if is_known(header) and fold(header) not in taken}
+    for group in NAMES[quantity]:
+        found = [Column(header, unit) for header, (name, unit) in free.items() if name in group.split()]
+        if len(found) > 1:
+            first, second = found[0].header, found[1].header
+            raise InputError(
+                f"{table.name}: both {first!r} and {second!r} could be the {quantity}; "
+                f"choose with --column '{quantity}={first}'"
+            )
+        if found:
+            return found[0]
+    return None

@@ -1,0 +1,232 @@
+"""`fit`, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+
+from scaling.errors import InputError
+from scaling.laws import forecast
+from scaling.laws.allocation import Allocation, FlopCount, Planner, perplexities
+from scaling.laws.forecast import Backtest, Candidate, Model
+from scaling.laws.forms import LAWS, Law, Objective, Weights
+from scaling.laws.runs import Reading, Runs, Source, read_queries, read_runs
+from scaling.laws.support import objection
+
+MAX_RUNS = 10_000
+MAX_SAMPLES = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    law: str
+    models: tuple[Model, ...]  # the law's, then its companion's
+    candidates: list[Candidate]  # what was compared, if no law was named
+    table: Runs
+    reading: Reading
+    left_out: pd.DataFrame  # row, run, reason
+
+    @property
+    def model(self) -> Model:
+        return self.models[0]
+
+    @property
+    def formula(self) -> str:
+        return "; ".join(model.law.formula for model in self.models)
+
+    @property
+    def points(self) -> pd.DataFrame:
+        """What the law was fitted to: runs, or the best point of each budget or grid."""
+        return self.model.problem.runs
+
+    @cached_property
+    def coefficients(self) -> dict[str, float]:
+        return {name: float(value) for m in self.models for name, value in m.coefficients(m.points[0]).items()}
+
+    @cached_property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """90% bootstrap intervals."""
+        draws = {name: values for m in self.models for name, values in m.coefficients(m.draws).items()}
+        return {name: tuple(forecast.interval(values).tolist()) for name, values in draws.items()}
+
+    @property
+    def backtests(self) -> list[Backtest]:
+        return self.model.backtests
+
+    @property
+    def backtest(self) -> Backtest | None:
+        """The backtest that reaches nearest to tenfold; none if the smaller runs alone cannot support the law."""
+        return min(self.backtests, key=lambda test: abs(np.log(test.reach / 10)), default=None)
+
+    @property
+    def outliers(self) -> pd.Series:
+        """The relative errors, by row, of runs that count in the fit and yet lie far from it: often typing slips."""
+        errors, weights = self.model.errors[0], self.model.weights[0]
+        far = np.abs(errors) > max(0.05, 10 * np.median(np.abs(errors)))
+        far &= (weights >= np.median(weights) / 3) & ("run" in self.points)
+        return pd.Series(np.expm1(-errors[far]), index=self.points.index[far])
+
+    @cached_property
+    def _flop_count(self) -> FlopCount:
+        return FlopCount(self.table.frame)
+
+    def predict(self, table: Source) -> pd.DataFrame:
+        """For each row of sizes, in order: the forecast, and `low` and `high`, the ends of its 90% interval."""
+        at = read_queries(table, self.reading, self.table, self.model.law.inputs)
+        given = {"params", "tokens", "flops"}.intersection(at)
+        if len(given) == 2 and "tokens" in self.table.frame and "params" in self.table.frame:
+            if "params" not in given:
+                at["params"] = self._flop_count.params((at["flops"] / at["tokens"]).to_numpy())
+            per_token = self._flop_count.per_token(at["params"].to_numpy())
+            at["tokens"] = at["tokens"] if "tokens" in given else at["flops"] / per_token
+            at["flops"] = at["flops"] if "flops" in given else at["tokens"] * per_token
+        answer = at.copy()
+        for model in self.models:
+            target, prefix = model.law.target, "" if model is self.model else f"{model.law.target}_"
+            values = np.array(model.predict(at))
+            for row in at.index[~(np.isfinite(values).all(axis=0) & (values[0] > 0))]:
+                raise InputError(f"row {row} lies so far from the runs that the law gives no {target} there")
+            answer[[target, f"{prefix}low", f"{prefix}high"]] = values.T
+            if target == "loss" and self.table.loss_is_nats:
+                answer[["perplexity", "perplexity_low", "perplexity_high"]] = perplexities(values).T
+            if target == "error":
+                answer["high"] = answer["high"].clip(upper=1)
+                answer[["accuracy", "accuracy_low", "accuracy_high"]] = 1 - answer[["error", "high", "low"]].to_numpy()
+        return answer.reset_index(drop=True)
+
+    @property
+    def can_plan(self) -> bool:
+        return self.model.law.target == "loss" and len(self.model.law.inputs) > 1
+
+    def _planner(self, served: float, unique_tokens: float | None) -> Planner:
+        if not self.can_plan:
+            raise InputError(
+                f"--law {self.law} does not give loss by both size and tokens; leave --law out to size a run"
+            )
+        if unique_tokens is not None and not ("unique_tokens" in self.model.law.inputs and unique_tokens > 0):
+            raise InputError("--unique-tokens must be above 0, and needs --law repeated")
+        if not served >= 0:
+            raise InputError("the tokens to be served cannot be negative")
+        for name, least in (("params", 1e3), ("tokens", 1e4)):
+            if self.points[name].median() < least:
+                raise InputError(
+                    f"the {name} are too small to be plain counts ({self.points[name].median():g}), so FLOPs cannot "
+                    f"be worked out. Write the unit in the header, as in '{name} (M)'"
+                )
+        return Planner(self.model, self._flop_count, self.table.loss_is_nats, served, unique_tokens or np.inf)
+
+    def for_budget(self, flops: float, *, served: float = 0, unique_tokens: float | None = None) -> Allocation:
+        """The run with the lowest loss for these FLOPs, which also pay for serving `served` tokens."""
+        return self._planner(served, unique_tokens).for_budget(float(flops))
+
+    def for_loss(self, loss: float, *, served: float = 0, unique_tokens: float | None = None) -> Allocation:
+        """The run that reaches this loss for the fewest FLOPs, those of serving `served` tokens included."""
+        planner = self._planner(served, unique_tokens)
+        flops, hopeful, sure = planner.budgets_for(loss)
+        if flops is None:
+            raise InputError(f"by this law, even a billion times the largest run does not reach a loss of {loss:g}")
+        return replace(planner.for_budget(flops), flops_range=(hopeful, sure))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "law": self.law,
+            "formula": self.formula,
+            "objective": self.model.law.objective,
+            "weights": self.model.law.weights,
+            "candidates": [asdict(candidate) for candidate in self.candidates],
+            "coefficients": self.coefficients,
+            "intervals": self.intervals,
+            "level": forecast.LEVEL,
+            "samples": self.model.samples,
+            "params_count": self.table.count,
+            "columns": self.table.origins,
+            "runs": len(self.table.names) - len(self.left_out),
+            "mean_error": self.model.mean_error,
+            "backtest": asdict(self.backtest) if self.backtest else None,
+            "backtests": [asdict(test) for test in self.backtests],
+            "outliers": [{"row": row, "off_by": error} for row, error in self.outliers.items()],
+            "left_out": self.left_out.to_dict("records"),
+        }
+
+
+def fit(
+    table: Source,
+    law: str | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, Any] | None = None,
+    params: str | None = None,
+    flops: str | None = None,
+    objective: str | None = None,
+    weights: str | None = None,
+    samples: int = 1000,
+    seed: int = 0,
+) -> Fit:
+    """Fits a scaling law to a DataFrame, a file or a study's folder. Raises InputError if the runs cannot support it.
+
+    With no `law`, it uses the form of L(N, D) that forecasts this table best. `columns` maps quantities to headers,
+    as in {"loss": "val/c4"}, and `where` keeps the rows with given values. `params` (total, nonembed, with_head) and
+    `flops` (exact, 6nd) choose the counts. `objective` and `weights` replace the law's own.
+    """
+    if not (20 <= samples <= MAX_SAMPLES and seed >= 0):
+        raise InputError(f"--samples must be from 20 to {MAX_SAMPLES:,}, and --seed at least 0")
+    laws = _laws(law, objective, weights)
+    name, simplest = next(iter(laws.items()))
+    reading = Reading(columns or {}, {key: str(value) for key, value in (where or {}).items()}, params, flops)
+    runs = read_runs(table, reading, (*simplest.inputs, simplest.target, *simplest.needs))
+    points, reasons = simplest.select(runs.frame) if len(runs.frame) else (runs.frame, pd.Series(dtype=object))
+    reasons = pd.concat([runs.left_out, reasons]).sort_index()
+    left_out = pd.DataFrame({"row": reasons.index, "run": runs.names[reasons.index].array, "reason": reasons.array})
+    if len(points) > MAX_RUNS:
+        raise InputError(f"the table has {len(points):,} runs to fit, and the limit is {MAX_RUNS:,}")
+    if problem := objection(simplest, points):
+        raise InputError("\n".join([f"cannot fit {law or 'a law'}: {problem}.", *describe_left_out(left_out)]))
+
+    # In a fixed order, so that the order of the table's rows changes nothing.
+    points = points.sort_values([*simplest.inputs, simplest.target])
+    if law is None:
+        name, model, candidates = forecast.choose(laws, points, samples, seed)
+    else:
+        model, candidates = forecast.fit_law(simplest, points, samples, seed), []
+    _check_trend(model)
+    companions = [forecast.fit_law(simplest.companion, points, samples, seed)] if simplest.companion else []
+    return Fit(name, (model, *companions), candidates, runs, reading, left_out)
+
+
+def _laws(law: str | None, objective: str | None, weights: str | None) -> dict[str, Law]:
+    options = (
+        ("law", law, LAWS),
+        ("objective", objective, get_args(Objective)),
+        ("weights", weights, get_args(Weights)),
+    )
+    for option, value, choices in options:
+        if value is not None and value not in choices:
+            raise InputError(f"--{option} is one of {', '.join(choices)}, not {value!r}")
+    if law and weights == "frontier" and (LAWS[law].target != "loss" or len(LAWS[law].inputs) < 2):
+        raise InputError(f"--weights frontier is for laws of loss by size and tokens, which {law} is not")
+    changes: dict[str, Any] = {"objective": objective, "weights": weights or (None if law else "frontier")}
+    changes = {key: value for key, value in changes.items() if value}
+    return {name: replace(LAWS[name], **changes) for name in ([law] if law else forecast.CANDIDATES)}
+
+
+def _check_trend(model: Model) -> None:
+    if model.law.target in ("loss", "error"):
+        observed = np.log(model.problem.runs[model.law.target].to_numpy())
+        if np.median(np.abs(model.errors[0])) >= 0.7 * np.abs(observed - np.median(observed)).mean():
+            raise InputError(
+                f"cannot fit a law: the {model.law.target} does not fall with scale by more than it scatters. "
+                "Check the columns, or add runs over a wider range of compute"
+            )
+
+
+def describe_left_out(left_out: pd.DataFrame, most: int = 12) -> list[str]:
+    """A line for each reason, naming its runs."""
+    lines = []
+    for reason, group in left_out.groupby("reason", sort=False):
+        names = list(group["run"].drop_duplicates())
+        more = f" and {len(names) - most} more" if len(names) > most else ""
+        lines.append(f"Left out {', '.join(names[:most])}{more}: {reason}.")
+    return lines

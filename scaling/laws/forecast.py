@@ -1,0 +1,234 @@
+"""A law fitted to runs: its weights, backtests, bootstrap and intervals, and the choice between laws."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+from scaling.laws.engine import Problem
+from scaling.laws.forms import LAWS, Array, Law
+from scaling.laws.selection import budgets, on_frontier
+from scaling.laws.support import objection
+
+LEVEL = 0.9
+Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
+_CUTS = (1.5, 3, 10, 30)  # a backtest keeps the runs that are at least this many times smaller than the largest
+CANDIDATES = ("tied", "chinchilla", "coupled")  # each is a special case of the next
+_CHI_SQUARE_95 = {0: 0.0, 1: 3.84, 2: 5.99}  # by the number of coefficients dropped
+
+
+@dataclass(frozen=True)
+class Backtest:
+    fitted: int  # runs
+    held_out: int
+    reach: float  # how many times larger the largest held-out run is than the largest fitted one
+    error: float  # mean size of the relative errors, under the fit's weights
+    largest_error: float  # signed, at the best of the largest runs; above zero, the forecast was too high
+
+
+def _scale(law: Law, runs: pd.DataFrame) -> Array:
+    """What makes a run large."""
+    if law.inputs == ("loss",):
+        return runs["loss"].to_numpy() ** -20.0  # as compute, by Kaplan's L(C)
+    if law.inputs in (("params",), ("tokens",)):
+        return runs[law.inputs[0]].to_numpy()
+    return budgets(runs).fillna(runs["flops"]).to_numpy()
+
+
+def _folds(law: Law, runs: pd.DataFrame) -> Array:
+    """Which runs each fit sees: first all of them, then fewer and smaller ones."""
+    scale = _scale(law, runs)
+    folds = [np.ones(len(runs), bool)]
+    for cut in _CUTS:
+        kept = scale <= 1.05 * scale.max() / cut
+        if kept.sum() < folds[-1].sum() and objection(law, runs[kept]) is None:
+            folds.append(kept)
+    return np.array(folds)
+
+
+def frontier_weights(runs: pd.DataFrame, folds: Array) -> Array:
+    """Most weight to the runs that are most like a run worth forecasting: large, and near the best use of compute.
+
+    A run's weight is the root of its compute, times the square of its efficiency: the share of its compute with
+    which the frontier reaches the same loss. Losses come from a first fit, so that no run gains weight by luck.
+    """
+    flops = np.log(runs["flops"].to_numpy())
+    scale = _scale(LAWS["coupled"], runs)
+    by_compute = folds * np.exp((flops - flops.max()) / 2)
+    pilot = Problem(LAWS["coupled" if folds[-1].sum() > 6 else "tied"], runs)
+    weights = by_compute.copy()
+    for row, kept, fitted in zip(weights, folds, pilot.predict(pilot.solve(by_compute), runs), strict=True):
+        x, y = flops[kept], np.log(fitted[kept])
+        best = on_frontier(scale[kept], y)
+        if np.ptp(x[best]) > 0.1 and (slope := -np.polyfit(x[best], y[best], 1)[0]) > 1e-3:
+            order = np.argsort(x[best])
+            excess = np.maximum(0, y - np.interp(x, x[best][order], y[best][order]))
+            row[kept] *= np.exp(-2 * np.minimum(excess / slope, 10))
+    return weights
+
+
+def _effective_count(weights: Array) -> float:
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    problem: Problem
+    weights: Array  # a row for the whole fit, then one for each backtest
+    samples: int
+    seed: int
+
+    @property
+    def law(self) -> Law:
+        return self.problem.law
+
+    @cached_property
+    def points(self) -> Array:
+        return self.problem.solve(self.weights)
+
+    @cached_property
+    def errors(self) -> Array:
+        """Log of predicted over observed, for each fit and run."""
+        runs = self.problem.runs
+        return np.log(np.maximum(self.problem.predict(self.points, runs), 1e-12) / runs[self.law.target].to_numpy())
+
+    @property
+    def mean_error(self) -> float:
+        return float(np.average(np.abs(self.errors[0]), weights=self.weights[0]))
+
+    @cached_property
+    def backtests(self) -> list[Backtest]:
+        scale = _scale(self.law, self.problem.runs)
+        largest = np.lexsort((self.problem.runs["loss"], -scale))[0]
+        return [
+            Backtest(
+                fitted=int(kept.sum()),
+                held_out=int((~kept).sum()),
+                reach=float(scale.max() / scale[kept].max()),
+                error=float(np.average(np.abs(errors[~kept]), weights=self.weights[0][~kept])),
+                largest_error=float(errors[largest]),
+            )
+            for kept, errors in zip(self.weights[1:] > 0, np.expm1(self.errors[1:]), strict=True)
+        ]
+
+    @property
+    def backtest_error(self) -> float | None:
+        """Over all backtests. One that kept more of the runs is more like the real fit, and counts for more."""
+        if not self.backtests:
+            return None
+        return float(np.average([test.error for test in self.backtests], weights=[t.fitted for t in self.backtests]))
+
+    @cached_property
+    def draws(self) -> Array:
+        """The bootstrap's points."""
+        random = np.random.default_rng(self.seed)
+        count, size = len(self.problem.runs), len(self.law.coefficients)
+        residuals = self.problem.residuals(self.points[0])
+        blocks = []
+        for block in np.array_split(np.arange(self.samples), 1 + self.samples * count // 1_000_000):
+            shape = (len(block), count)
+            weights, shifts = np.broadcast_to(self.weights[0], shape), np.zeros(shape)
+            if self.law.objective == "huber" and _effective_count(self.weights[0]) >= 1.5 * size and count >= 3 * size:
+                # Rubin's Bayesian bootstrap: unlike resampling rows, it never drops a size that the law needs.
+                weights = weights * random.exponential(size=shape)
+            else:
+                # So few runs cannot show their own scatter by reweighting. Draw new noise, of uncertain size.
+                scatter = np.sqrt((residuals**2).sum() / random.chisquare(count - size, (len(block), 1)))
+                shifts = residuals + scatter * random.normal(size=shape)
+            blocks.append(self.problem.descend(np.tile(self.points[0], (len(block), 1)), weights, shifts, 1e-6)[0])
+        return np.concatenate(blocks)
+
+    def coefficients(self, points: Array) -> dict[str, Array]:
+        values = self.problem.coefficients(points)
+        return values | {name: values[other] for name, other in self.law.same.items()}
+
+    def _coordinates(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:
+        return np.column_stack([np.log10(np.asarray(at[name], float)) for name in self.law.inputs])
+
+    def distance(self, at: Mapping[str, Array] | pd.DataFrame, kept: Array | slice = slice(None)) -> Array:
+        """Tenfold steps beyond the runs, in any input, or in the product or the ratio of two."""
+        axes = np.eye(len(self.law.inputs))
+        pairs = [first + sign * second for first, second in itertools.combinations(axes, 2) for sign in (1, -1)]
+        directions = np.array([*axes, *pairs]).T
+        seen, asked = self._coordinates(self.problem.runs)[kept] @ directions, self._coordinates(at) @ directions
+        return np.maximum(asked - seen.max(axis=0), seen.min(axis=0) - asked).max(axis=1).clip(0)
+
+    @cached_property
+    def noise(self) -> float:
+        """The scatter of runs about the law, allowing for the part that fitting hides."""
+        count, size = len(self.problem.runs), len(self.law.coefficients)
+        errors = np.abs(self.errors[0])
+        # From the mean size, which one wild run moves less than it does the mean square.
+        return float(np.sqrt(np.pi / 2) * np.average(errors, weights=self.weights[0]) * count / (count - size))
+
+    @cached_property
+    def drift(self) -> float:
+        """Error for each tenfold step beyond the runs: the law's usual figure, pooled with this table's backtests."""
+        missed = travelled = 0.0
+        for kept, errors in zip(self.weights[1:] > 0, self.errors[1:], strict=True):
+            weights = self.weights[0][~kept] / self.weights[0][~kept].sum() * kept.mean() ** 2
+            missed += weights @ np.maximum(errors[~kept] ** 2 - self.noise**2, 0)
+            travelled += weights @ self.distance(self.problem.runs, kept)[~kept] ** 2
+        usual = 0.046**2 if self.law.inputs == ("loss",) else 1.0  # it counts as one backtest of tenfold compute
+        return float(np.sqrt((usual * self.law.drift**2 + missed) / (usual + travelled)))
+
+    def _local_noise(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:
+        """Where the law misses the nearest runs, as it does badly undertrained ones, it will miss a new one too."""
+        from scipy.spatial import KDTree
+
+        _, nearest = KDTree(self._coordinates(self.problem.runs)).query(self._coordinates(at), k=3)
+        return np.maximum(self.noise, np.sqrt((self.errors[0][nearest] ** 2).mean(axis=1)))
+
+    def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
+        """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
+        at = pd.DataFrame({name: np.asarray(at[name], float) for name in self.law.inputs})
+        value = self.problem.predict(self.points[0], at)
+        blocks = (self.problem.predict(self.draws, at[i : i + 1000]) for i in range(0, len(at), 1000))
+        ends = np.hstack([interval(block) for block in blocks])
+        with np.errstate(all="ignore"):
+            below, above = np.log(np.maximum(ends, 1e-12) / value)
+        rest = Z * np.hypot(self._local_noise(at), self.drift * self.distance(at))
+        return value, value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
+
+
+def interval(draws: Array) -> Array:
+    return np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
+
+
+def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:
+    folds = _folds(law, runs)
+    weights = frontier_weights(runs, folds) if law.weights == "frontier" else folds.astype(float)
+    return Model(Problem(law, runs), weights, samples, seed)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    law: str
+    backtest_error: float | None
+    ruled_out: bool  # the runs fit a more general law significantly better
+
+
+def choose(laws: Mapping[str, Law], runs: pd.DataFrame, samples: int, seed: int) -> tuple[str, Model, list[Candidate]]:
+    """Of nested laws, simplest first: the one with the best backtests among those that the runs do not rule out.
+
+    Backtests alone favour a law that is too simple, since they see fewer runs than the real fit does.
+    """
+    count = len(runs.drop_duplicates(["params", "tokens"]))
+    names = [name for i, (name, law) in enumerate(laws.items()) if i == 0 or count >= 2 * len(law.coefficients)]
+    general = fit_law(laws[names[-1]], runs, samples, seed)
+    models = {name: replace(general, problem=Problem(laws[name], runs)) for name in names[:-1]} | {names[-1]: general}
+    candidates = []
+    for name, model in models.items():
+        # A likelihood-ratio test for errors with Laplace's distribution, which is what Huber's loss assumes here.
+        evidence = (
+            2 * _effective_count(general.weights[0]) * np.log((model.mean_error + 1e-7) / (general.mean_error + 1e-7))
+        )
+        dropped = len(general.law.coefficients) - len(model.law.coefficients)
+        candidates.append(Candidate(name, model.backtest_error, bool(evidence > _CHI_SQUARE_95[dropped])))
+    allowed = [candidate for candidate in candidates if not candidate.ruled_out]
+    best = min(allowed, key=lambda candidate: round(candidate.backtest_error or 0, 6)).law
+    return best, models[best], candidates

@@ -1,0 +1,140 @@
+"""Fits and recommendations in words, for the terminal and the report."""
+
+from scaling.laws.allocation import Allocation
+from scaling.laws.digits import number
+from scaling.laws.fitting import Fit, describe_left_out
+from scaling.units import format_count
+
+COUNT_NAMES = {
+    "total": "parameters",
+    "nonembed": "non-embedding parameters",
+    "with_head": "parameters (blocks and head)",
+}
+
+
+def times(ratio: float) -> str:
+    return f"{number(ratio, 2)} times"
+
+
+def describe_method(fit: Fit) -> str:
+    law = fit.model.law
+    text = f"Fitted to {len(fit.points)} {law.point}"
+    text += ", with most weight on the large and efficient ones." if law.weights == "frontier" else "."
+    if len(fit.candidates) == 1:
+        return f"{text} They are too few for any law but the simplest."
+    if fit.candidates:
+        scores = ", ".join(
+            f"{each.law} "
+            + (
+                "ruled out"
+                if each.ruled_out
+                else "allowed"
+                if each.backtest_error is None
+                else f"{each.backtest_error:.2%}"
+            )
+            for each in fit.candidates
+        )
+        rule = "has the smallest backtest error" if fit.backtests else "is the simplest"
+        return f"{text} Of the laws that the runs allow, {fit.law} {rule} ({scores})."
+    return text
+
+
+def describe_backtest(fit: Fit) -> str:
+    test = fit.backtest
+    if test is None:
+        return "No backtest: without the largest runs, too few are left to fit. Add smaller runs to get one."
+    return (
+        f"Backtest: fitted without the largest {test.held_out} of {len(fit.points)} (a step of {times(test.reach)}), "
+        f"it missed their {fit.model.law.target.replace('_', ' ')} by {test.error:.2%} on average."
+    )
+
+
+def describe_outliers(fit: Fit) -> list[str]:
+    return [
+        f"Check {fit.table.names[row]}: its {fit.model.law.target} is {error:+.0%} off the law."
+        for row, error in fit.outliers.head(12).items()
+    ]
+
+
+def describe_columns(fit: Fit) -> str:
+    used = {"params", "tokens", "flops", "loss", *fit.model.law.inputs, *(model.law.target for model in fit.models)}
+    origins = {name: origin for name, origin in fit.table.origins.items() if name in used}
+    return f"Columns: {', '.join(name if name == own else f'{name} from {own}' for name, own in origins.items())}."
+
+
+def coefficient_rows(fit: Fit) -> list[tuple[str, str, str]]:
+    return [
+        (name, number(value), " to ".join(map(number, fit.intervals[name]))) for name, value in fit.coefficients.items()
+    ]
+
+
+def _aligned(rows: list[tuple[str, str, str]]) -> list[str]:
+    width = max(len(label) for label, _, _ in rows)
+    return [f"  {label:<{width}} = {value:<9} (90%: {ends})" for label, value, ends in rows]
+
+
+def describe_minima(fit: Fit) -> str:
+    exponents = {
+        name: "{:.2f} (90%: {:.2f} to {:.2f})".format(fit.coefficients[name], *fit.intervals[name]) for name in "ab"
+    }
+    text = f"By the IsoFLOP minima of {len(fit.points)} budgets, the best size grows as compute to the power "
+    edges = describe_left_out(fit.left_out[fit.left_out["reason"].str.contains("edge")], most=3)
+    return "\n".join([f"{text}{exponents['a']}, and its tokens to the power {exponents['b']}.", *edges])
+
+
+def backtest_rows(fit: Fit) -> list[tuple[object, ...]]:
+    return [
+        (times(test.reach), test.fitted, test.held_out, f"{test.error:.2%}", f"{test.largest_error:+.2%}")
+        for test in fit.backtests
+    ]
+
+
+def comparison_rows(published: list[dict]) -> list[tuple[str, ...]]:
+    return [
+        (
+            row["quantity"],
+            number(row["published"], 5),
+            number(row["ours"], 5),
+            f"{number(row['low'])} to {number(row['high'])}",
+        )
+        for row in published
+    ]
+
+
+def describe_fit(fit: Fit) -> str:
+    lines = [f"Law {fit.law}: {fit.formula}", *_aligned(coefficient_rows(fit))]
+    lines += [describe_method(fit), describe_backtest(fit), describe_columns(fit)]
+    return "\n".join(lines + describe_outliers(fit) + describe_left_out(fit.left_out))
+
+
+def allocation_rows(fit: Fit, run: Allocation) -> list[tuple[str, str, str]]:
+    """Label, value and 90% range."""
+    quantities = [
+        (COUNT_NAMES[fit.table.count], run.params, run.params_range, format_count),
+        ("tokens", run.tokens, run.tokens_range, format_count),
+        ("loss", run.loss, run.loss_range, number),
+        ("perplexity", run.perplexity, run.perplexity_range, number),
+        ("FLOPs", run.flops, run.flops_range, lambda flops: number(flops, 3)),
+    ]
+    return [
+        (label, show(value), " to ".join("no bound" if end is None else show(end) for end in ends))
+        for label, value, ends, show in quantities
+        if value is not None and ends is not None
+    ]
+
+
+def allocation_title(run: Allocation) -> str:
+    serving = f", serving {format_count(run.served)} tokens included" if run.served else ""
+    return f"Best run for {number(run.flops, 3)} FLOPs ({times(run.beyond)} the largest run{serving})"
+
+
+def describe_allocation(fit: Fit, run: Allocation) -> str:
+    lines = [f"{allocation_title(run)}:", *_aligned(allocation_rows(fit, run))]
+    return "\n".join(lines + [f"Note: {run.note}."] * bool(run.note))
+
+
+def budget_rows(fit: Fit, runs: list[Allocation]) -> list[list[str]]:
+    """A header, then a row for each recommended run."""
+    header = ["FLOPs", *(label for label, _, _ in allocation_rows(fit, runs[0]))]
+    cells = ([f"{value} ({ends})" for _, value, ends in allocation_rows(fit, run)] for run in runs)
+    return [header, *([number(run.flops, 3), *row] for run, row in zip(runs, cells, strict=True))]

@@ -1,0 +1,226 @@
+"""The figures. Each function gives a Plot, or None where the runs have nothing to show on it."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scaling.errors import InputError
+from scaling.laws import LAWS, Fit, fit, selection
+from scaling.laws.allocation import perplexities
+from scaling.laws.digits import number
+from scaling.laws.forecast import Model
+from scaling.laws.summary import COUNT_NAMES
+from scaling.report.plot import FAINT, LAW_COLOUR, MARK_COLOUR, Plot, tick_text
+
+NAMES = ("curves", "isoflop", "frontier", "kaplan", "contours", "law", "grid", "residuals")
+_REACH = 100  # the frontier is drawn to this many times the largest run
+
+
+@dataclass(frozen=True)
+class Scales:
+    """What the axes are called, and whether they show loss or perplexity."""
+
+    count: str = "total"
+    loss_is_nats: bool = True
+    perplexity: bool = False
+
+    def label(self, quantity: str) -> str:
+        loss = "Perplexity" if self.perplexity else "Loss" if self.loss_is_nats else "Bits a byte"
+        names = {"loss": loss, "flops": "Training FLOPs", "params": COUNT_NAMES[self.count].capitalize()}
+        return names.get(quantity, quantity.replace("_", " ").capitalize())
+
+    def show(self, values: Any, quantity: str = "loss") -> np.ndarray:
+        values = np.asarray(values, float)
+        return perplexities(values) if self.perplexity and quantity == "loss" else values
+
+
+def curves(runs: pd.DataFrame, histories: Mapping[str, pd.DataFrame], scales: Scales) -> Plot | None:
+    sizes = runs.set_index("run")["params"].sort_values()
+    drawn = {run: histories[run].query("tokens > 0 and 0 < loss < inf") for run in sizes.index if run in histories}
+    drawn = {run: history for run, history in drawn.items() if len(history)}
+    if not drawn:
+        return None
+    plot = Plot("curves", "Training loss of each run.")
+    axes = plot.panel("Tokens", f"Training {scales.label('loss').lower()}")
+    shade = plot.shades(axes, sizes[list(drawn)], scales.label("params"))
+    for run, history in drawn.items():
+        colour = shade(sizes[run])
+        plot.line(axes, run, history["tokens"], scales.show(history["loss"]), color=colour, linewidth=0.8, alpha=0.85)
+    # A run that blew up must not flatten the others.
+    start = np.median([history["loss"].iloc[0] for history in drawn.values()])
+    axes.set_ylim(top=min(axes.get_ylim()[1], float(scales.show(start * 1.2))))
+    return plot
+
+
+def isoflop(runs: pd.DataFrame, scales: Scales, smooth: Any = selection.parabola) -> Plot | None:
+    runs = selection.fresh_and_tuned(runs)[0]
+    by_budget = {budget: curve for budget, (_, curve) in selection.isoflop_curves(runs).items() if len(curve) >= 3}
+    if not by_budget:
+        return None
+    plot = Plot(
+        "isoflop", "Loss by size at each budget. A cross marks a budget's best size, where its runs bracket one."
+    )
+    axes = plot.panel(scales.label("params"), scales.label("loss"))
+    shade = plot.shades(axes, list(by_budget), scales.label("flops"))
+    minima = selection.isoflop_minima(smooth, runs)[0]
+    for budget, curve in by_budget.items():
+        name, colour = f"{tick_text(budget, 'FLOPs')} FLOPs", shade(budget)
+        plot.points(axes, name, curve["params"], scales.show(curve["loss"]), color=colour)
+        if len(minima) and budget in minima["budget"].array:
+            loss_at, near = smooth(curve)
+            sizes = np.geomspace(near["params"].min(), near["params"].max(), 50)
+            plot.line(axes, f"{name}, smoothed", sizes, scales.show(loss_at(np.log(sizes))), color=colour)
+        else:
+            axes.plot(curve["params"], scales.show(curve["loss"]), ":", color=colour)
+    if len(minima):
+        plot.points(axes, "minima", minima["params"], scales.show(minima["loss"]), color=MARK_COLOUR, marker="X", s=40)
+    return plot
+
+
+def best_runs(fitted: Fit) -> pd.DataFrame:
+    """The recommended run at budgets from the smallest run's to far past the largest."""
+    rows = []
+    flops = fitted.points["flops"]
+    for budget in np.geomspace(flops.min(), flops.max() * _REACH, 20) if fitted.can_plan else ():
+        with contextlib.suppress(InputError):
+            rows.append(vars(fitted.for_budget(budget)))
+    return pd.DataFrame(rows)
+
+
+def frontier(fitted: Fit, best: pd.DataFrame, minima: Fit | None, scales: Scales) -> Plot | None:
+    if len(best) < 2:
+        return None
+    plot = Plot("frontier", "The best run for each budget by the law, with its 90% band.", panels=3)
+    runs = fitted.points
+    for quantity in ("loss", "params", "tokens"):
+        axes = plot.panel(scales.label("flops"), scales.label(quantity))
+        values = scales.show([best[quantity], *np.array(best[f"{quantity}_range"].tolist()).T], quantity)
+        plot.points(axes, "runs", runs["flops"], scales.show(runs[quantity], quantity), color=FAINT, label="Runs")
+        plot.band(axes, "best run", best["flops"], values, label="Law")
+        if minima:
+            x, y = minima.points["flops"], scales.show(minima.points[quantity], quantity)
+            plot.points(axes, "IsoFLOP minima", x, y, color=MARK_COLOUR, marker="X", s=35, label="IsoFLOP minima")
+    plot.figure.axes[0].legend()
+    return plot
+
+
+def kaplan(runs: pd.DataFrame, scales: Scales) -> Plot | None:
+    caption = (
+        "Kaplan's three panels: a power law through the runs that no smaller run beats. The laws in tokens and in "
+        "parameters describe those alone only if the runs had plenty of the other."
+    )
+    laws = {column: name for name in ("kaplan-c", "kaplan-d", "kaplan-n") if (column := LAWS[name].inputs[0]) in runs}
+    plot = Plot("kaplan", caption, panels=len(laws))
+    for column, name in laws.items():
+        axes = plot.panel(scales.label(column), scales.label("loss"))
+        plot.points(axes, "runs", runs[column], scales.show(runs["loss"]), color=FAINT)
+        with contextlib.suppress(InputError):
+            law = fit(runs, name, samples=200)
+            (scale, exponent), letter = law.coefficients.values(), name[-1].upper()
+            plot.points(axes, "fitted runs", law.points[column], scales.show(law.points["loss"]), color=LAW_COLOUR)
+            x = np.geomspace(law.points[column].min(), law.points[column].max(), 20)
+            plot.band(axes, name, x, scales.show(law.model.predict({column: x})))
+            axes.set_title(f"L = ({number(scale, 2)} / {letter})^{exponent:.3f}")
+    return plot
+
+
+def contours(fitted: Fit, best: pd.DataFrame, scales: Scales) -> Plot | None:
+    if not fitted.can_plan:
+        return None
+    runs = fitted.points
+    plot = Plot("contours", "Lines of equal loss by the law, with the runs, and the best run for each budget in red.")
+    axes = plot.panel(scales.label("tokens"), scales.label("params"))
+    spans = [np.geomspace(runs[name].min() / 2, runs[name].max() * 5, 40) for name in ("tokens", "params")]
+    tokens, params = (grid.ravel() for grid in np.meshgrid(*spans))
+    at = {"params": params, "tokens": tokens, "unique_tokens": tokens}
+    loss = scales.show(fitted.model.problem.predict(fitted.model.points[0], at))
+    shade = plot.shades(axes, np.append(scales.show(runs["loss"]), loss.min()), scales.label("loss"))
+    levels = np.unique([float(f"{level:.3g}") for level in np.quantile(loss, np.linspace(0.03, 0.93, 9))])
+    lines = axes.contour(*spans, loss.reshape(40, 40), levels, colors=shade(levels), linewidths=0.9)
+    axes.clabel(lines, fmt="%.3g", fontsize=7)
+    plot.record(axes, "law", x=tokens, y=params, value=loss)
+    axes.scatter(runs["tokens"], runs["params"], s=18, linewidths=0, color=shade(scales.show(runs["loss"])))
+    plot.record(axes, "runs", x=runs["tokens"], y=runs["params"], value=scales.show(runs["loss"]))
+    if len(best):
+        plot.line(axes, "best run", best["tokens"], best["params"], color=MARK_COLOUR)
+    axes.set(xlim=spans[0][[0, -1]], ylim=spans[1][[0, -1]])
+    return plot
+
+
+def law(fitted: Fit, scales: Scales, reach: float = 10) -> Plot | None:
+    """For laws other than loss by size and tokens, which the frontier and the contours show."""
+    if fitted.can_plan:
+        return None
+    plot = Plot("law", "The law with its 90% band, and the points that it was fitted to.", len(fitted.models))
+    for model in fitted.models:
+        _draw_law(plot, model, scales, reach)
+    return plot
+
+
+def _draw_law(plot: Plot, model: Model, scales: Scales, reach: float) -> None:
+    points, target, (*others, column) = model.problem.runs, model.law.target, model.law.inputs
+    axes = plot.panel(scales.label(column), scales.label(target))
+    low, high = points[column].min(), points[column].max()
+    x = np.geomspace(low / 1.1, high, 40) if column == "loss" else np.geomspace(low, high * reach, 40)
+    groups = points.groupby(others[0]) if others else [(0, points)]
+    for i, (size, group) in enumerate(groups):
+        name, colour = (f"{tick_text(size, '')} parameters", f"C{i}") if others else ("law", LAW_COLOUR)
+        values = model.predict({column: x} | {other: np.full_like(x, size) for other in others})
+        plot.band(axes, name, scales.show(x, column), scales.show(values, target), colour, label=name)
+        shown = scales.show(group[column], column), scales.show(group[target], target)
+        plot.points(axes, f"{name}, points", *shown, color=colour if others else MARK_COLOUR)
+    if others:
+        axes.legend(fontsize=6)
+
+
+def residuals(fitted: Fit, scales: Scales) -> Plot:
+    model, points = fitted.model, fitted.points
+    against = {scales.label(name): scales.show(points[name], name) for name in model.law.inputs}
+    if fitted.can_plan:
+        against = {scales.label("flops"): points["flops"], "Tokens a parameter": points["tokens"] / points["params"]}
+    caption = "How far each point lies above the law, by weight in the fit (area). A trend means that the form is off."
+    plot = Plot("residuals", caption, len(against))
+    for label, x in against.items():
+        axes = plot.panel(label, f"{model.law.target.replace('_', ' ').capitalize()} above the law (%)", log_y=False)
+        axes.axhline(0, color="0.3", linewidth=0.8)
+        areas = 4 + 22 * model.weights[0] / model.weights[0].max()
+        plot.points(axes, "residuals", x, 100 * np.expm1(-model.errors[0]), color=LAW_COLOUR, s=areas, alpha=0.8)
+    return plot
+
+
+def of_runs(runs: pd.DataFrame, fitted: Fit | None, minima: Fit | None, scales: Scales) -> list[Plot | None]:
+    """Every figure that a table of runs and its fits allow."""
+    plots = []
+    finished = len(runs) > 0 and (fitted is None or fitted.law not in ("task", "hyperparameters", "envelope"))
+    if finished and {"params", "tokens"} <= set(runs):
+        plots.append(isoflop(runs, scales, selection.akima if fitted and "akima" in fitted.law else selection.parabola))
+    if finished:
+        plots.append(kaplan(runs, scales))
+    if fitted:
+        best = best_runs(fitted)
+        plots += [frontier(fitted, best, minima, scales), contours(fitted, best, scales)]
+        plots += [law(fitted, scales), residuals(fitted, scales)]
+        plots += [grid(fitted, scales)] if fitted.law == "hyperparameters" else []
+    return plots
+
+
+def grid(fitted: Fit, scales: Scales) -> Plot:
+    """Step Law's map of loss by rate and batch, for the size and length that has the most runs."""
+    runs = fitted.table.frame
+    (params, tokens), runs = max(runs.groupby(["params", "tokens"]), key=lambda item: (len(item[1]), item[0]))
+    place = f"{tick_text(params, '')} parameters on {tick_text(tokens, '')} tokens"
+    plot = Plot("grid", f"Loss by rate and batch for {place}. The cross is the law's choice, with its 90% intervals.")
+    axes = plot.panel(scales.label("learning_rate"), scales.label("batch"))
+    excess = 100 * (runs["loss"] / runs["loss"].min() - 1)
+    shade = plot.shades(axes, [0.1, 5], "Loss above the best (%)")
+    colours = shade(excess.clip(0.1, 5).to_numpy())
+    axes.scatter(runs["learning_rate"], runs["batch"], s=130, marker="s", linewidths=0, color=colours)
+    plot.record(axes, "runs", x=runs["learning_rate"], y=runs["batch"], value=excess)
+    rate, batch = (np.array(model.predict({"params": [params], "tokens": [tokens]})) for model in fitted.models)
+    axes.errorbar(rate[0], batch[0], np.abs(batch[1:] - batch[0]), np.abs(rate[1:] - rate[0]), color=MARK_COLOUR)
+    plot.points(axes, "law", rate[0], batch[0], color=MARK_COLOUR, s=40)
+    return plot

@@ -1,0 +1,54 @@
+"""Simulated sweeps whose true law is known. The formulas here are written apart from the package's."""
+
+import numpy as np
+import pandas as pd
+
+TRUE = {"E": 1.8, "A": 480.0, "B": 2100.0, "alpha": 0.35, "beta": 0.37}
+
+
+def true_loss(params, tokens, E=1.8, A=480.0, B=2100.0, alpha=0.35, beta=0.37, kappa=1.0):
+    return E + (A * params**-alpha + B * tokens**-beta) ** kappa
+
+
+def true_best_params(flops, A=480.0, B=2100.0, alpha=0.35, beta=0.37):
+    """Hoffmann et al.'s equation 4."""
+    return (alpha * A / (beta * B)) ** (1 / (alpha + beta)) * (flops / 6) ** (beta / (alpha + beta))
+
+
+def sweep(budgets=(1e17, 3e17, 1e18, 3e18, 1e19), sizes=7, noise=0.0, seed=0, **law):
+    flops = np.repeat(budgets, sizes)
+    params = np.round(np.sqrt(flops / 120) * np.tile(np.geomspace(0.2, 5, sizes), len(budgets)))
+    tokens = np.round(flops / (6 * params))
+    loss = true_loss(params, tokens, **law) * np.exp(noise * np.random.default_rng(seed).normal(size=len(flops)))
+    return pd.DataFrame({"params": params, "tokens": tokens, "loss": loss})
+
+
+def flops_per_token(params):
+    """Embeddings cost nothing and attention is extra, so at these sizes it is far from 6N."""
+    return 6 * params * (1 + 40 * params ** (-1 / 3) - 300 * params ** (-2 / 3))
+
+
+def tiny_loss(params, tokens):
+    return true_loss(params, tokens, E=1.5, A=30, B=140, alpha=0.35, beta=0.37)
+
+
+def study(budgets=(2e10, 8e10, 3e11), sizes=5, noise=0.003, seed=0):
+    """A results table like the quickstart's, and its training curves."""
+    random = np.random.default_rng(seed)
+    rows, curves = [], {}
+    for budget in budgets:
+        for params in np.round(np.sqrt(budget / 100) * np.geomspace(0.15, 2.4, sizes)).astype(int):
+            tokens = int(budget / flops_per_token(params)) // 1024 * 1024
+            loss = tiny_loss(params, tokens) * np.exp(noise * random.normal())
+            name = f"{budget:.0e}-{params}"
+            rows.append(
+                {"run": name, "status": "done", "budget": budget, "params": params}
+                | {"params_nonembed": params - int(10 * params ** (1 / 2)), "params_with_head": params - 500}
+                | {"tokens": tokens, "flops": tokens * flops_per_token(params), "flops_6nd": 6 * params * tokens}
+                | {"loss": loss, "perplexity": np.exp(loss), "bits_per_byte": loss / 1.5, "unique_tokens": tokens}
+                | {"epochs": 1.0, "layers": 2, "width": 32, "batch_tokens": 1024, "learning_rate": 0.02}
+                | {"steps": tokens // 1024, "seed": 0, "seconds": 3.2}
+            )
+            seen = np.linspace(0, tokens, 100)
+            curves[name] = pd.DataFrame({"step": seen // 1024, "tokens": seen, "loss": tiny_loss(params, seen + 1e4)})
+    return pd.DataFrame(rows), curves
