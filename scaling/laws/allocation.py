@@ -48,21 +48,20 @@ class FlopCount:
 
     def __init__(self, runs: pd.DataFrame) -> None:
         ratios = (runs["flops"] / (6 * runs["params"] * runs["tokens"])).groupby(runs["params"]).median()
-        sizes = ratios.index.to_numpy()
-        self._smallest, self._largest = sizes[0], sizes[-1]
-        self._log_ratio = np.polyfit(np.log(sizes / sizes[-1]), np.log(ratios), min(2, len(sizes) - 1))
-        # Embeddings and attention fade, at the slowest as the cube root of size. A constant factor stays.
-        self._last = np.exp(self._log_ratio[-1])
-        upper = slice(max(0, min(len(sizes) // 2, len(sizes) - 3)), None)
-        trend = np.polyfit((sizes[upper] / sizes[-1]) ** (-1 / 3), ratios.iloc[upper], min(1, len(sizes) - 1))
-        self._limit = np.clip(trend[-1], min(1, self._last), max(1, self._last))
+        self._smallest, self._largest = ratios.index[[0, -1]]
+        # Embeddings and attention fade beside the blocks, as powers of the width. A constant factor stays.
+        narrowness, logs = self._narrowness(ratios.index.to_numpy()), np.log(ratios.to_numpy())
+        larger = narrowness <= max(np.median(narrowness), narrowness[-3:].max())
+        trend = np.polyfit(narrowness[larger], logs[larger], min(1, larger.sum() - 1))
+        limit = np.clip(trend[-1], min(0, logs[-1]), max(0, logs[-1]))
+        powers = narrowness[:, None] ** np.arange(3 if len(logs) > 7 else 2, 0, -1)
+        self._log_ratio = np.append(np.linalg.lstsq(powers, logs - limit)[0], limit)
+
+    def _narrowness(self, params: Array) -> Array:
+        return (np.maximum(params, self._smallest) / self._largest) ** (-1 / 3)
 
     def per_token(self, params: Array) -> Array:
-        within = np.exp(
-            np.polyval(self._log_ratio, np.log(np.maximum(params, self._smallest) / self._largest).clip(max=0))
-        )
-        beyond = self._limit + (self._last - self._limit) * (params / self._largest) ** (-1 / 3)
-        return 6 * params * np.where(params > self._largest, beyond, within)
+        return 6 * params * np.exp(np.polyval(self._log_ratio, self._narrowness(params)))
 
     def params(self, per_token: Array) -> Array:
         grid = np.geomspace(self._smallest / 1e6, self._largest * 1e12, 8000)

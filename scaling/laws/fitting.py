@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, get_args
 
 import numpy as np
@@ -209,7 +210,7 @@ def _laws(law: str | None, objective: str | None, weights: str | None) -> dict[s
         raise InputError(f"--weights frontier is for laws of loss by size and tokens, which {law} is not")
     changes: dict[str, Any] = {"objective": objective, "weights": weights or (None if law else "frontier")}
     changes = {key: value for key, value in changes.items() if value}
-    return {name: replace(LAWS[name], **changes) for name in ([law] if law else forecast.CANDIDATES)}
+    return {name: replace(LAWS[name], **changes) for name in ([law] if law else chain(*forecast.CANDIDATES.values()))}
 
 
 def _check_trend(model: Model) -> None:

@@ -17,8 +17,10 @@ from scaling.laws.support import objection
 LEVEL = 0.9
 Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
 _CUTS = (1.5, 3, 10, 30)  # a backtest keeps the runs that are at least this many times smaller than the largest
-CANDIDATES = ("tied", "chinchilla", "coupled")  # each is a special case of the next
-_CHI_SQUARE_95 = {0: 0.0, 1: 3.84, 2: 5.99}  # by the number of coefficients dropped
+# The laws that are compared by default, by the fewest runs that allow it. The tied law is a last resort, since it
+# assumes the very thing that a sweep is run to measure: how to split compute between size and tokens.
+CANDIDATES = {5: ("tied",), 8: ("chinchilla",), 12: ("chinchilla", "coupled")}
+_CHI_SQUARE_95 = 3.84  # for one coefficient
 
 
 @dataclass(frozen=True)
@@ -213,12 +215,12 @@ class Candidate:
 
 
 def choose(laws: Mapping[str, Law], runs: pd.DataFrame, samples: int, seed: int) -> tuple[str, Model, list[Candidate]]:
-    """Of nested laws, simplest first: the one with the best backtests among those that the runs do not rule out.
+    """The law with the best backtests, among those that the runs do not rule out.
 
     Backtests alone favour a law that is too simple, since they see fewer runs than the real fit does.
     """
     count = len(runs.drop_duplicates(["params", "tokens"]))
-    names = [name for i, (name, law) in enumerate(laws.items()) if i == 0 or count >= 2 * len(law.coefficients)]
+    names = CANDIDATES[max(fewest for fewest in CANDIDATES if fewest <= count)]
     general = fit_law(laws[names[-1]], runs, samples, seed)
     models = {name: replace(general, problem=Problem(laws[name], runs)) for name in names[:-1]} | {names[-1]: general}
     candidates = []
@@ -227,8 +229,7 @@ def choose(laws: Mapping[str, Law], runs: pd.DataFrame, samples: int, seed: int)
         evidence = (
             2 * _effective_count(general.weights[0]) * np.log((model.mean_error + 1e-7) / (general.mean_error + 1e-7))
         )
-        dropped = len(general.law.coefficients) - len(model.law.coefficients)
-        candidates.append(Candidate(name, model.backtest_error, bool(evidence > _CHI_SQUARE_95[dropped])))
+        candidates.append(Candidate(name, model.backtest_error, bool(evidence > _CHI_SQUARE_95)))
     allowed = [candidate for candidate in candidates if not candidate.ruled_out]
     best = min(allowed, key=lambda candidate: round(candidate.backtest_error or 0, 6)).law
     return best, models[best], candidates

@@ -21,7 +21,7 @@ def describe_method(fit: Fit) -> str:
     text = f"Fitted to {len(fit.points)} {law.point}"
     text += ", with most weight on the large and efficient ones." if law.weights == "frontier" else "."
     if len(fit.candidates) == 1:
-        return f"{text} They are too few for any law but the simplest."
+        return f"{text} They are too few for a law with more coefficients."
     if fit.candidates:
         scores = ", ".join(
             f"{each.law} "

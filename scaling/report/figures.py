@@ -74,8 +74,7 @@ def isoflop(runs: pd.DataFrame, scales: Scales, smooth: Any = selection.parabola
             loss_at, near = smooth(curve)
             sizes = np.geomspace(near["params"].min(), near["params"].max(), 50)
             plot.line(axes, f"{name}, smoothed", sizes, scales.show(loss_at(np.log(sizes))), color=colour)
-        else:
-            axes.plot(curve["params"], scales.show(curve["loss"]), ":", color=colour)
+        axes.plot(curve["params"], scales.show(curve["loss"]), ":", color=colour, linewidth=0.7)
     if len(minima):
         plot.points(axes, "minima", minima["params"], scales.show(minima["loss"]), color=MARK_COLOUR, marker="X", s=40)
     return plot

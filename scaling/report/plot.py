@@ -53,8 +53,10 @@ def tick_text(value: float, label: str) -> str:
 
 class Plot:
     def __init__(self, name: str, caption: str, panels: int = 1) -> None:
-        self.name, self.caption, self.wide = name, caption, panels > 1
-        self.figure = Figure(figsize=(5.4, 3.6) if panels == 1 else (3.1 * panels + 0.3, 3.0), layout="constrained")
+        self.name, self.caption, self.wide = name, caption, panels > 2
+        self.figure = Figure(
+            figsize=(5.4, 3.6) if panels == 1 else (2.9 * panels + 0.3, 3.0 if self.wide else 3.6), layout="constrained"
+        )
         self._series: list[pd.DataFrame] = []
         self._panels = panels
 
@@ -89,13 +91,16 @@ class Plot:
         scale = ScalarMappable(LogNorm(np.min(values) / 1.01, np.max(values) * 1.01), _SHADES)
         bar = self.figure.colorbar(scale, ax=axes, label=label, aspect=30)
         bar.outline.set_visible(False)
+        if len(levels := np.unique(values)) <= 10 and "FLOPs" in label:
+            bar.set_ticks(levels.tolist(), labels=[tick_text(level, label) for level in levels])
+            bar.minorticks_off()
         return scale.to_rgba
 
     def save(self, folder: str) -> bytes:
         """Writes the figure in each format, and its numbers. Returns the SVG."""
         for axes in self.figure.axes:
             for axis in (axes.xaxis, axes.yaxis):
-                if axis.get_scale() == "log":
+                if axis.get_scale() == "log" and not isinstance(axis.get_major_locator(), ticker.FixedLocator):
                     _label_ticks(axis, axis.get_label_text())
         for suffix, metadata in _FORMATS.items():
             buffer = io.BytesIO()
