@@ -48,9 +48,28 @@ def flops_per_token(model: ModelConfig) -> float:
     return 6 * matrices + 12 * keys * model.heads * model.head_dim
 
 
-def activation_bytes(model: ModelConfig, remat: str, itemsize: int) -> int:
-    """An estimate of what one sequence keeps for the backward pass, with fused attention."""
-    whole_block = 2 * _projected_width(model) + 4 * model.width
-    kept = {"none": whole_block, "matmuls": _projected_width(model), "full": model.width}[remat]
+def activation_bytes(model: ModelConfig, remat: str, itemsize: int, tensor: int) -> int:
+    """An estimate of what a device keeps of one sequence for the backward pass, with fused attention."""
+    products = (_projected_width(model) - 2 * model.width) // tensor + 2 * model.width
+    whole_block = 2 * products + 2 * model.width
+    kept = {"none": whole_block, "matmuls": products, "full": model.width}[remat]
     # One block is always live in full, along with its gradients.
     return model.context * itemsize * (model.layers * kept + 2 * whole_block)
+
+
+def state_bytes(model: ModelConfig, optimizer: str, fsdp: int, tensor: int) -> tuple[int, int]:
+    """What one device holds of the parameters, and of the optimizer's state. Both are exact."""
+    matrices = model.layers * _block_matrices(model)
+    tables = model.vocab * model.width * (1 if model.tied else 2)
+    counts = count_parameters(model)
+    vectors, positions = counts.nonembed - matrices, counts.total - counts.nonembed - tables
+    matrices //= fsdp * tensor
+    others = vectors + positions // fsdp + tables // (fsdp * (1 if model.vocab % tensor else tensor))
+    # Muon keeps one moment, a step count and three coefficients; Adam two moments and a step count.
+    moments = 2 * others + 1 + (matrices + 4 if optimizer == "muon" else 2 * matrices)
+    return 4 * (matrices + others), 4 * moments
+
+
+def loss_rows(vocab: int, platform: str) -> int:
+    """Tokens whose logits exist at once: few enough for a CPU's cache, yet enough to be worth reading the head for."""
+    return max(256, 2**19 // vocab) if platform == "cpu" else max(4096, 2**29 // vocab)

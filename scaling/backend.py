@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import platform
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,12 @@ def peak_flops(backend: Backend) -> float:
             seconds.append(time.perf_counter() - start)
     # Virtual CPU devices share their host's cores.
     return 2 * size**3 / min(seconds) * (jax.process_count() if backend.platform == "cpu" else jax.device_count())
+
+
+def describe_devices() -> str:
+    device = jax.local_devices()[0]
+    kind = f"CPU ({platform.machine()}, {os.cpu_count()} cores)" if device.platform == "cpu" else device.device_kind
+    return f"{jax.device_count()} × {kind}"
 
 
 def use_compilation_cache() -> None:

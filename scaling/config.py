@@ -13,6 +13,8 @@ import pydantic
 from scaling.settings import AnyCase, Count, Fraction, NonNegative, OneOrMany, Positive, Settings, Whole
 
 STDLIB = "stdlib"
+HELD_OUT = "held_out"
+UNSCORED = -1  # a target that counts towards no loss
 Precision = Annotated[Literal["auto", "bfloat16", "float32"], AnyCase]
 OptimizerName = Annotated[Literal["muon", "adamw"], AnyCase]
 Decay = Annotated[Literal["cooldown", "cosine"], AnyCase]
@@ -86,8 +88,6 @@ class Source(Settings):
     split: str | None = None
     field: str = "text"
     weight: Positive | None = None
-    # Only the plan reads this rough size, so it is no part of any digest.
-    tokens: Count | None = pydantic.Field(None, exclude=True)
 
     @classmethod
     def _from_shorthand(cls, value: Any) -> Any:
@@ -118,13 +118,11 @@ class TokenizerConfig(Settings):
 
 
 class DataConfig(Settings):
-    sources: Annotated[tuple[Source, ...], OneOrMany, pydantic.Field(min_length=1)] = (Source(path=STDLIB),)
+    sources: Annotated[tuple[Source, ...], OneOrMany, pydantic.Field(min_length=1)]
     # Without named sets, validation is held out of the sources: 5% of them, up to `held_out_bytes`.
     validation: dict[Annotated[str, pydantic.Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], Source] = {}
     held_out_bytes: Count = 4_000_000
     tokenizer: TokenizerConfig = TokenizerConfig()
-    # Consent changes no result, so it is no part of any digest.
-    max_epochs: Positive = pydantic.Field(1.0, exclude=True)
 
     @pydantic.model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -133,6 +131,11 @@ class DataConfig(Settings):
         if len({(source.label, source.split, source.field) for source in self.sources}) < len(self.sources):
             raise ValueError("a source is listed twice; use `weight` to draw more from it")
         return self
+
+    @property
+    def main_validation(self) -> str:
+        """The set that gives a run's `loss`."""
+        return next(iter(self.validation), HELD_OUT)
 
     @property
     def shares(self) -> list[float] | None:
@@ -172,7 +175,7 @@ class MeshConfig(Settings):
 class Execution(Settings):
     """How runs are carried out. Nothing here changes a result beyond rounding, or a run's id."""
 
-    mesh: MeshConfig = MeshConfig()
+    mesh: MeshConfig | None = None
     micro_batch: Count | None = None  # sequences a device at once
     remat: Remat | None = None
     log_every: Count | None = None  # steps

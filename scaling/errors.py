@@ -3,3 +3,11 @@
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause; the command exits 2."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the work at a point that it resumes from. Like KeyboardInterrupt, it is no Exception."""
+
+
+class Superseded(RuntimeError):
+    """A newer worker has claimed this run."""

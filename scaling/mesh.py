@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
-
-from scaling.config import MeshConfig
-from scaling.errors import InputError
 
 AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
@@ -22,16 +20,16 @@ Axes = Sequence[str | None]
 AnyMesh = Mesh | AbstractMesh
 
 
-def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    devices = jax.devices() if devices is None else devices
-    shape = (config.data or max(1, len(devices) // (config.fsdp * config.tensor)), config.fsdp, config.tensor)
-    if math.prod(shape) != len(devices):
-        raise InputError(
-            f"execution.mesh: data {shape[0]} × fsdp {shape[1]} × tensor {shape[2]} needs {math.prod(shape)} devices, "
-            f"but JAX finds {len(devices)} ({devices[0].device_kind})"
-        )
+def make_mesh(shape: tuple[int, int, int]) -> Mesh:
+    """On the first devices. The later an axis, the closer its devices lie: only `data` crosses between slices."""
+    devices = jax.devices()[: math.prod(shape)]
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices > 1 and shape[0] % slices == 0:
+        grid = mesh_utils.create_hybrid_device_mesh((shape[0] // slices, *shape[1:]), (slices, 1, 1), devices)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     # Automatic axes: the compiler places what the table leaves open, and Flax and Optax work unchanged.
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def ways(axis: str | None, mesh: AnyMesh | None = None) -> int:
@@ -44,7 +42,10 @@ def partition(axes: Axes, shape: Sequence[int], mesh: AnyMesh | None = None) -> 
     """An axis that does not split evenly, as GPT-2's vocabulary of 50,257, stays whole."""
     parts = [ways(axis, mesh) for axis in axes]
     return PartitionSpec(
-        *(RULES[axis] if axis and n > 1 and size % n == 0 else None for axis, n, size in zip(axes, parts, shape, strict=True))
+        *(
+            RULES[axis] if axis and n > 1 and size % n == 0 else None
+            for axis, n, size in zip(axes, parts, shape, strict=True)
+        )
     )
 
 

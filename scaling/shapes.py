@@ -62,7 +62,7 @@ MAX_WIDTH = 32768
 
 
 def _head_dim(width: int) -> int:
-    for least_width, head_dim in ((1024, 128), (256, 64), (128, 32), (32, 16)):
+    for least_width, head_dim in ((1024, 128), (256, 64), (128, 32), (64, 16), (32, width // 2)):
         if width >= least_width:
             return head_dim
     return width
@@ -104,7 +104,7 @@ def _widths() -> Iterator[int]:
     while width <= MAX_WIDTH:
         yield width
         # Large widths move in large steps, which split evenly over a mesh.
-        width += 2 if width < 16 else 4 if width < 32 else max(_head_dim(width), 2 ** (width.bit_length() - 4))
+        width += 2 if width < 16 else 4 if width < 64 else max(_head_dim(width), 2 ** (width.bit_length() - 4))
 
 
 def model_of_size(params: float, preset: str, settings: Mapping[str, Any]) -> ModelConfig:
@@ -117,10 +117,13 @@ def model_of_size(params: float, preset: str, settings: Mapping[str, Any]) -> Mo
             refusal = error
             continue
         one, two = (count_parameters(model.model_copy(update={"layers": layers})).total for layers in (1, 2))
-        layers = settings.get("layers") or max(1, round(1 + (params - one) / (two - one)))
-        miss = abs(math.log((one + (layers - 1) * (two - one)) / params))
-        oddness = 0 if settings.get("layers") else abs(math.log(layers / _usual_depth(width)))
-        candidates.append((miss + 0.5 * oddness**2, width, model.model_copy(update={"layers": layers})))
+        exact, usual = max(1, round(1 + (params - one) / (two - one))), round(_usual_depth(width))
+        for layers in [settings["layers"]] if settings.get("layers") else {exact, usual, (exact + usual) // 2}:
+            miss = abs(math.log((one + (layers - 1) * (two - one)) / params))
+            # With the width or the depth given, only the count is left to get right.
+            oddness = 0 if settings.get("layers") or settings.get("width") else math.log(layers / _usual_depth(width))
+            candidates.append((miss + 2 * oddness**2, width, layers, model))
     if not candidates:
         raise refusal
-    return min(candidates)[2]
+    *_, layers, model = min(candidates)
+    return model.model_copy(update={"layers": layers})

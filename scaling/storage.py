@@ -1,7 +1,9 @@
 """Files on a local disk or in a bucket. No other module knows which of the two a path names."""
 
 import contextlib
+import hashlib
 import json
+import mmap
 import os
 import posixpath
 import uuid
@@ -34,6 +36,15 @@ def is_local(path: PathLike) -> bool:
 
 def absolute(path: PathLike) -> str:
     return _locate(path)[1] if is_local(path) else os.fspath(path).rstrip("/")
+
+
+def resolve(path: str, folder: str) -> str:
+    """A relative path is taken from `folder`."""
+    return absolute(join(folder, os.path.expanduser(path)) if is_local(path) else path)
+
+
+def parent(path: str) -> str:
+    return posixpath.dirname(path)
 
 
 def join(folder: PathLike, *names: str) -> str:
@@ -81,6 +92,21 @@ def size(path: PathLike) -> int:
     return system.size(name)
 
 
+def stamp(path: PathLike) -> str:
+    """Changes whenever the file's content may have, and costs no read."""
+    system, name = _locate(path)
+    if not is_local(path):
+        return system.ukey(name)
+    status = os.stat(name)
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def matching(pattern: PathLike) -> list[str]:
+    system, name = _locate(pattern)
+    found = sorted(path for path in system.glob(name) if system.isfile(path))
+    return found if is_local(pattern) else [system.unstrip_protocol(path) for path in found]
+
+
 def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
     """Opens for reading. `compression="infer"` unpacks by the name's ending, in any letter case."""
     system, name = _locate(path)
@@ -97,6 +123,20 @@ def read_bytes(path: PathLike) -> bytes:
         return file.read()
 
 
+def sha256(path: PathLike) -> str:
+    with open_file(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def map_bytes(path: PathLike, sha256: str) -> memoryview:
+    """Random access to a file that never changes. One in a bucket is copied into the local cache first."""
+    name = absolute(path) if is_local(path) else os.path.join(cache_folder(), "staged", sha256)
+    if not is_local(path) and not exists(name):
+        write_bytes(name, read_bytes(path))
+    with open_file(name) as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(read_bytes(path))
@@ -104,8 +144,18 @@ def read_json(path: PathLike) -> Any:
         raise InputError(f"{os.fspath(path)} is damaged: {error}") from error
 
 
+def read_versioned(path: PathLike, version: int) -> dict[str, Any]:
+    """Reads a JSON record of ours, and refuses one of another format."""
+    record = read_json(path)
+    found = record.get("version") if isinstance(record, dict) else None
+    if found != version:
+        cause = "was not written by scaling" if found is None else f"has format {found!r}, and needs a newer release"
+        raise InputError(f"{os.fspath(path)} {cause}")
+    return record
+
+
 @contextlib.contextmanager
-def _staged(name: str, data: bytes) -> Iterator[str]:
+def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
     folder = os.path.dirname(name)
     os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, _PARTIAL + uuid.uuid4().hex)
@@ -120,18 +170,22 @@ def _staged(name: str, data: bytes) -> Iterator[str]:
             os.unlink(partial)
 
 
-def write_bytes(path: PathLike, data: bytes) -> None:
+def write_bytes(path: PathLike, data: bytes | bytearray) -> None:
     """Writes the file whole or not at all, making its folders."""
     system, name = _locate(path)
     if not is_local(path):
-        system.pipe_file(name, data)
+        system.pipe_file(name, bytes(data))
         return
     with _staged(name, data) as partial:
         os.replace(partial, name)
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: PathLike, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+    write_bytes(path, json_bytes(value))
 
 
 def create(path: PathLike, data: bytes) -> bool:

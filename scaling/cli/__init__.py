@@ -1,11 +1,14 @@
 """The `scaling` command. Each subcommand parses, calls one function and prints; heavy imports wait until then."""
 
 import logging
+import signal
 import sys
+from typing import Any, NoReturn
 
 import typer
 
-from scaling.errors import InputError
+from scaling.cli import bench, laws, study
+from scaling.errors import InputError, Interrupted, Superseded
 
 app = typer.Typer(
     help="Scaling research on GPT-style decoders.",
@@ -14,14 +17,51 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for command in (
+    study.sweep,
+    study.plan,
+    study.prepare,
+    study.train,
+    study.report,
+    laws.fit,
+    laws.reproduce,
+    bench.bench,
+):
+    app.command()(command)
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar swaps the stream, to keep messages above itself.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _terminate(*_: Any) -> NoReturn:
+    raise Interrupted
+
+
+def _fail(code: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(code)
 
 
 def main() -> None:
-    logging.getLogger("scaling").addHandler(logging.StreamHandler())
-    logging.getLogger("scaling").setLevel(logging.INFO)
-    logging.getLogger("scaling").propagate = False
+    logger = logging.getLogger("scaling")
+    logger.handlers, logger.propagate = [_ToStandardError()], False
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _terminate)
+    resume = "Stopped. Run the same command again to go on from here."
     try:
         app(prog_name="scaling")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(2, f"error: {error}")
+    except OSError as error:
+        _fail(1, f"error: {error}")
+    except Superseded as error:
+        _fail(3, f"Stopped: {error}")
+    except Interrupted:
+        _fail(42, resume)
+    except SystemExit as stop:
+        if stop.code == 130:  # typer's answer to Ctrl-C
+            _fail(130, resume)
+        raise

@@ -29,7 +29,13 @@ def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, w
     _, time, _, head_dim = query.shape
     if backend.platform == "tpu" and time % 128 == 0:
         kernel = splash_attention
-    elif backend.platform == "gpu" and query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128 and time % 2 == 0:
+    elif (
+        backend.platform == "gpu"
+        and query.dtype == jnp.bfloat16
+        and head_dim % 8 == 0
+        and head_dim <= 128
+        and time % 2 == 0
+    ):
         kernel = cudnn_attention
     else:
         kernel = xla_attention

@@ -7,18 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from scaling.accounting import loss_rows
 from scaling.backend import Backend
+from scaling.config import UNSCORED
 from scaling.mesh import constrain, ways
 
-UNSCORED = -1  # as a target
 Hidden = Float[Array, "batch time width"]
 Head = Float[Array, "vocab width"]
 Targets = Int[Array, "batch time"]
-
-
-def _chunk_rows(vocab: int, backend: Backend) -> int:
-    """Few enough for a CPU's cache, yet enough that reading the head is not most of the work."""
-    return max(256, 2**19 // vocab) if backend.platform == "cpu" else max(4096, 2**29 // vocab)
 
 
 def _into_chunks(x: Array, most_rows: int, fill: int) -> Array:
@@ -62,7 +58,7 @@ def _scan_chunks(
         head_gradient += jnp.einsum("srv,srw->svw", slope, states, preferred_element_type=jnp.float32)
         return head_gradient, (losses, jnp.einsum("srv,vw->srw", slope, padded))
 
-    rows = _chunk_rows(vocab, backend)
+    rows = loss_rows(vocab, backend.platform)
     chunks = _into_chunks(hidden, rows, 0), _into_chunks(targets, rows, UNSCORED)
     # Each shard sums its own part of the head's gradient, so the devices meet once and not at every chunk.
     start = constrain(jnp.zeros((chunks[0].shape[1], *padded.shape)), "batch", "vocab", None)

@@ -34,7 +34,9 @@ class Hyperparameters(NamedTuple):
 def pack_hyperparameters(config: OptimizerConfig, rate_factor: float) -> np.ndarray:
     """One array, which is one transfer to the devices."""
     names = Hyperparameters._fields
-    return np.array([getattr(config, name) * (rate_factor if name.endswith("rate") else 1) for name in names], "float32")
+    return np.array(
+        [getattr(config, name) * (rate_factor if name.endswith("rate") else 1) for name in names], "float32"
+    )
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ class Optimizer:
         for key, (method, names) in self._groups(hyper).items():
             # Muon's iteration does not need more than bfloat16, and is twice as fast in it.
             with jax.default_matmul_precision("BF16_BF16_F32" if self.backend.precision == "bfloat16" else "highest"):
-                directions, new_state[key] = method.update({name: gradients[name] * clipping for name in names}, state[key])
+                directions, new_state[key] = method.update(
+                    {name: gradients[name] * clipping for name in names}, state[key]
+                )
             for name, direction in directions.items():
                 if key == "muon":
                     inputs, outputs = direction.shape[-2:]

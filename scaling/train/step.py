@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from scaling.mesh import AnyMesh, sharding
-from scaling.model import UNSCORED, Model, Params, summed_loss, token_losses
+from scaling.config import UNSCORED
+from scaling.mesh import AXES, AnyMesh, sharding
+from scaling.model import Model, Params, summed_loss, token_losses
 from scaling.train.optimizer import Optimizer
 
 
@@ -37,6 +39,7 @@ class Trainer:
         self.step = self._compile(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
         self.gradients = self._compile(self._gradients)
         self.score = self._compile(self._score, out_shardings=self._replicated)
+        self.request = functools.cache(self._request)
 
     def _with_sharding(self, path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """The optimizer's moments are split like the parameter that they are named after."""
@@ -70,31 +73,42 @@ class Trainer:
 
         return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch)[0]
 
-    def _step(self, state: State, batch: Batch, hyperparameters: Array) -> tuple[State, Float[Array, "2"]]:
-        """Gives the next state, and the loss and gradient norm."""
+    def _step(self, state: State, batch: Batch, hyperparameters: Array, requests: Array) -> tuple[State, Array]:
+        """Gives the next state, and one array of the loss, the gradient norm and the highest of the hosts' requests."""
         loss, gradients = self._gradients(state.params, batch)
         params, optimizer, norm = self.optimizer.update(state.params, gradients, state.optimizer, hyperparameters)
-        return State(params, optimizer), jnp.stack([loss, norm])
+        return State(params, optimizer), jnp.stack([loss, norm, requests.max()])
 
-    def _score(self, params: Params, batch: Batch) -> Float[Array, "micro_batches time"]:
-        """The summed loss at each position."""
+    def _score(self, params: Params, batch: Batch) -> Float[Array, "micro_batches 2 time"]:
+        """The summed loss and the count of scored tokens, at each position."""
         model = self.model
 
-        def micro_batch(rows: Int[Array, "rows 2 time"]) -> Float[Array, " time"]:
-            return token_losses(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend).sum(0)
+        def micro_batch(rows: Int[Array, "rows 2 time"]) -> Float[Array, "2 time"]:
+            losses = token_losses(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend)
+            return jnp.stack([losses.sum(0), (rows[:, 1] != UNSCORED).sum(0)])
 
         return jax.lax.map(micro_batch, batch)
 
-    def place(self, read_rows: Callable[[np.ndarray], np.ndarray], rows: int, micro_rows: int) -> Batch:
-        """Makes a batch from `read_rows(row numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
-        numbers = np.arange(rows).reshape(-1, micro_rows)
+    def _request(self, level: int) -> Float[Array, " devices"]:
+        """This host's request, as its devices' entries of one array."""
+        placed = NamedSharding(self.mesh, PartitionSpec(AXES))
+        return jax.make_array_from_callback((self.mesh.size,), placed, lambda _: np.full(1, level, np.float32))
+
+    def place(
+        self, read_rows: Callable[[np.ndarray], np.ndarray], numbers: Int[np.ndarray, "micro_batches rows"]
+    ) -> Batch:
+        """Makes a batch from `read_rows(numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
         shape = (*numbers.shape, 2, self.model.config.context)
+        placed = sharding(BATCH_AXES, shape, self.mesh)
+        parts: dict[int | None, np.ndarray] = {}
 
         def read(index: Any) -> np.ndarray:
-            mine = numbers[index[:2]]
-            return read_rows(mine.ravel()).reshape(*mine.shape, *shape[2:])
+            if index[1].start not in parts:  # devices along the tensor axis hold the same rows
+                mine = numbers[index[:2]]
+                parts[index[1].start] = read_rows(mine.ravel()).reshape(*mine.shape, *shape[2:])
+            return parts[index[1].start]
 
-        return jax.make_array_from_callback(shape, sharding(BATCH_AXES, shape, self.mesh), read)
+        return jax.make_array_from_callback(shape, placed, read)
 
 
 # Runs of one shape share a trainer, and with it the compiled programs.

@@ -1,0 +1,50 @@
+"""The command that times the training step."""
+
+from typing import Annotated
+
+import typer
+
+from scaling.cli.output import JsonFlag, print_json
+from scaling.errors import InputError
+
+Size = Annotated[int | None, typer.Option(min=1)]
+
+
+def bench(
+    preset: Annotated[str, typer.Option(help="modern, gpt1, gpt2, gpt3, or a published size: gpt2-medium.")] = "gpt2",
+    layers: Size = None,
+    width: Size = None,
+    heads: Size = None,
+    context: Size = None,
+    vocab: Size = None,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences a step, on all devices together.")] = 8,
+    micro_batch: Annotated[int | None, typer.Option(min=1, help="Sequences a device at once.")] = None,
+    remat: Annotated[str | None, typer.Option(help="none, matmuls or full.")] = None,
+    precision: Annotated[str, typer.Option(help="auto, bfloat16 or float32.")] = "auto",
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to measure for.")] = 5,
+    json: JsonFlag = False,
+) -> None:
+    """Time the trainer's own step on this hardware, with the preset's optimizer."""
+    from scaling import hosts, shapes
+    from scaling.backend import use_compilation_cache
+    from scaling.config import Execution
+    from scaling.recipe import Recipe
+    from scaling.settings import validate
+    from scaling.train import bench as timing
+
+    preset = preset.lower()
+    if preset not in shapes.PRESETS | shapes.PUBLISHED:
+        raise InputError(f"unknown preset {preset!r}; choose from {', '.join(shapes.PRESETS | shapes.PUBLISHED)}")
+    given = {"layers": layers, "width": width, "heads": heads, "context": context, "vocab": vocab}
+    shape = {} if width else shapes.published_shape(preset if preset in shapes.PUBLISHED else "gpt2")
+    model = shapes.build_model(preset.partition("-")[0], **shape | {key: n for key, n in given.items() if n})
+    recipe = validate(Recipe, {"precision": precision}, "bench")
+    execution = validate(Execution, {"micro_batch": micro_batch, "remat": remat}, "bench")
+    hosts.connect()
+    use_compilation_cache()
+    result = timing.bench(model, batch, recipe, execution, seconds)
+    if json:
+        print_json(result)
+    else:
+        print(f"{result['tokens_per_second']:,.0f} tokens a second on {result['hardware']} in {result['precision']}")
+        print(f"MFU {result['mfu']:.1%} of {result['peak_flops']:.3g} FLOP/s, counting {result['mfu_counts']}")

@@ -1,0 +1,140 @@
+"""The commands that plan and carry out a study."""
+
+import enum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from scaling.cli.output import JsonFlag, print_json, print_table
+from scaling.errors import InputError
+from scaling.units import format_count
+
+if TYPE_CHECKING:
+    from scaling.api import Results
+
+
+class Stale(enum.StrEnum):
+    stop = "stop"
+    keep = "keep"
+    redo = "redo"
+
+
+StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help="A YAML file, or a shipped study: quickstart.")]
+FolderArgument = Annotated[str, typer.Argument(metavar="DIR", help="A study's output folder.")]
+OutOption = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
+CorpusOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH", help="A file, folder or quoted pattern to use instead of the study's sources. Repeatable."
+    ),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.seed=1. Repeatable."),
+]
+StaleOption = Annotated[Stale, typer.Option(help="What to do with runs whose corpus or training code has changed.")]
+
+
+def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    from scaling.settings import parse_yaml
+
+    settings = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        settings[key.strip()] = parse_yaml(value, f"--set {key}")
+    return settings
+
+
+def _print_results(results: "Results", json: bool) -> None:
+    if json:
+        runs = results.runs.astype(object).where(results.runs.notna(), None).to_dict("records")
+        print_json({"report": results.report, "summary": results.summary, "runs": runs})
+    else:
+        print(f"{results.summary}\n\nReport: {results.report}")
+
+
+def plan(
+    study: StudyArgument,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Count epochs by the tokens prepared here.")] = None,
+    corpus: CorpusOption = None,
+    settings: SetOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """List a study's runs, without reading its corpus."""
+    from scaling import api
+
+    runs = api.plan(study, out=out, corpus=corpus or (), settings=parse_settings(settings))
+    total = sum(run["flops"] for run in runs)
+    if json:
+        print_json({"runs": runs, "flops": total})
+        return
+    counts = ["budget", "params", "tokens", "flops", "epochs", "batch_tokens", "learning_rate"]
+    print_table(
+        ["id", "layers", "width", *counts],
+        (
+            [run["id"], run["layers"], run["width"], *(format_count(run[key]) if run[key] else "" for key in counts)]
+            for run in runs
+        ),
+    )
+    print(f"\n{len(runs)} runs, {total:.3g} FLOPs in all.")
+    if repeating := [run for run in runs if run["repeats_data"]]:
+        refused = any(run["epochs"] > run["max_epochs"] for run in repeating)
+        print(
+            f"{len(repeating)} of them repeat data"
+            + (": the sweep needs data.max_epochs to allow it." if refused else ".")
+        )
+    elif runs[0]["epochs"] is None:
+        print(
+            f"The corpus's size is not known yet. The longest run needs {format_count(max(run['tokens'] for run in runs))} tokens."
+        )
+
+
+def sweep(
+    study: StudyArgument,
+    out: OutOption,
+    corpus: CorpusOption = None,
+    settings: SetOption = None,
+    stale: StaleOption = Stale.stop,
+    json: JsonFlag = False,
+) -> None:
+    """Take a study from raw text to its report. Run again, it does only what is missing."""
+    from scaling import api
+
+    if results := api.sweep(study, out, corpus=corpus or (), settings=parse_settings(settings), stale=stale.value):
+        _print_results(results, json)
+
+
+def prepare(
+    study: StudyArgument,
+    out: OutOption,
+    corpus: CorpusOption = None,
+    settings: SetOption = None,
+    stale: StaleOption = Stale.stop,
+) -> None:
+    """Tokenize a study's corpus."""
+    from scaling import api
+
+    api.prepare(study, out, corpus=corpus or (), settings=parse_settings(settings), stale=stale.value)
+
+
+def train(
+    study: StudyArgument,
+    out: OutOption,
+    run: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this run. Repeatable.")] = None,
+    corpus: CorpusOption = None,
+    settings: SetOption = None,
+    stale: StaleOption = Stale.stop,
+) -> None:
+    """Train a study's runs, or resume them."""
+    from scaling import api
+
+    api.train(study, out, runs=run or (), corpus=corpus or (), settings=parse_settings(settings), stale=stale.value)
+
+
+def report(folder: FolderArgument, json: JsonFlag = False) -> None:
+    """Rebuild results.csv, the fits and report.html from the runs that have ended."""
+    from scaling import api
+
+    _print_results(api.report(folder), json)

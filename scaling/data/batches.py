@@ -1,0 +1,115 @@
+"""Rows of tokens for training and validation. A training row is a pure function of the seed and its number."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from scaling.config import UNSCORED
+from scaling.data.store import Shard, TokenStore
+from scaling.errors import InputError
+
+_ROUNDS = 8
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def shuffled(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Where a random permutation of `range(size)` sends these indices, at a cost that does not grow with `size`.
+
+    A Feistel network over the next power of two, applied again to what lands outside. It is written here because
+    stored runs depend on its exact order, which no library promises to keep.
+    """
+    round_keys = np.frombuffer(hashlib.blake2b(key.encode(), digest_size=8 * _ROUNDS).digest(), "<u8")
+    bits = max(2, (size - 1).bit_length())
+    result, todo = indices.astype(np.uint64), np.arange(len(indices))
+    while len(todo):
+        x, low = result[todo], bits // 2
+        for round_key in round_keys:
+            left, right = x >> low, x & ((1 << low) - 1)
+            low = bits - low
+            x = (right << low) | ((left ^ _scramble(right + round_key)) & ((1 << low) - 1))
+        result[todo] = x
+        todo = todo[x >= size]
+    return result.astype(np.int64)
+
+
+def interleave(numbers: np.ndarray, shares: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """For each row number, its pool, and how many rows that pool gave before. Every stretch has the shares."""
+    weights = [max(1, round(share * 2**24)) for share in shares]
+    pools, ranks = np.zeros_like(numbers), numbers.copy()
+    for pool, weight in enumerate(weights[:-1]):
+        before, after = (ranks * weight) // sum(weights[pool:]), ((ranks + 1) * weight) // sum(weights[pool:])
+        undecided = pools == pool
+        ranks = np.where(undecided, np.where(after > before, before, ranks - before), ranks)
+        pools += undecided & (after == before)
+    return pools, ranks
+
+
+class TrainingRows:
+    """Each pool is cut into rows of `context` targets, and gives each once, in a new order, in each epoch."""
+
+    _BLOCK = 4096  # rows whose places are worked out at once
+
+    def __init__(self, store: TokenStore, shares: Sequence[float] | None, context: int, seed: int) -> None:
+        self._store, self._shares, self._context, self._seed = store, shares or [1.0], context, seed
+        self._starts = [np.cumsum([0] + [(shard.tokens - 1) // context for shard in pool]) for pool in store.train]
+        self.pool_rows = [int(starts[-1]) for starts in self._starts]
+        if not all(self.pool_rows):
+            raise InputError(f"a source has {min(store.train_tokens)} tokens, too few for a context of {context}")
+        self._blocks: dict[int, list[list[int]]] = {}
+
+    def locate(self, numbers: np.ndarray) -> np.ndarray:
+        """The pool, the shard and the row within the shard."""
+        pools, ranks = interleave(numbers, self._shares)
+        places = np.empty((len(numbers), 3), np.int64)
+        for pool, (size, starts) in enumerate(zip(self.pool_rows, self._starts, strict=True)):
+            for epoch in np.unique(ranks[pools == pool] // size):
+                chosen = (pools == pool) & (ranks // size == epoch)
+                rows = shuffled(ranks[chosen] % size, size, f"{self._seed}/{pool}/{epoch}")
+                shards = np.searchsorted(starts, rows, side="right") - 1
+                places[chosen] = np.stack([np.full_like(rows, pool), shards, rows - starts[shards]], 1)
+        return places
+
+    def _place(self, number: int) -> list[int]:
+        block, offset = divmod(number, self._BLOCK)
+        if block not in self._blocks:
+            if len(self._blocks) > 16:
+                self._blocks.clear()
+            self._blocks[block] = self.locate(block * self._BLOCK + np.arange(self._BLOCK)).tolist()
+        return self._blocks[block][offset]
+
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """Inputs and targets, as [rows, 2, context]. Step s of a run reads the numbers from s × batch on."""
+        tokens = np.empty((len(numbers), self._context + 1), np.int32)
+        for out, number in zip(tokens, numbers.tolist(), strict=True):
+            pool, shard, row = self._place(number)
+            start = row * self._context
+            out[:] = self._store.read(self._store.train[pool][shard])[start : start + self._context + 1]
+        return np.stack([tokens[:, :-1], tokens[:, 1:]], 1)
+
+
+class ValidationRows:
+    """Consecutive windows, in which each token of the text is a target once. Separators are not text."""
+
+    def __init__(self, store: TokenStore, shards: Sequence[Shard], context: int) -> None:
+        self._store, self._shards, self._context = store, shards, context
+        self._starts = np.cumsum([0] + [-(-(shard.tokens - 1) // context) for shard in shards])
+        self.rows = int(self._starts[-1])
+
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """As `TrainingRows.read`. Numbers past the end give rows that score nothing."""
+        tokens = np.full((len(numbers), self._context + 1), self._store.separator, np.int32)
+        for out, number, shard in zip(
+            tokens, numbers, np.searchsorted(self._starts, numbers, "right") - 1, strict=True
+        ):
+            if number < self.rows:
+                start = (number - self._starts[shard]) * self._context
+                window = self._store.read(self._shards[shard])[start : start + self._context + 1]
+                out[: len(window)] = window
+        return np.stack([tokens[:, :-1], np.where(tokens == self._store.separator, UNSCORED, tokens)[:, 1:]], 1)

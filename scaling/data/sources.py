@@ -1,0 +1,187 @@
+"""Corpora as streams of documents."""
+
+import io
+import json
+import logging
+import lzma
+import posixpath
+import re
+import sysconfig
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from scaling import storage
+from scaling.config import STDLIB, Source
+from scaling.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_LINE = 64_000_000  # characters of one JSON line
+WHOLE_FILE = 1_000_000  # a text file of more characters is cut into passages
+PASSAGE = 16_000
+
+_COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
+_JSON_LINES = re.compile(r"\.(jsonl|ndjson|json)" + _COMPRESSED, re.IGNORECASE)
+_PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
+_TXT = re.compile(r"\.(txt|text)" + _COMPRESSED, re.IGNORECASE)
+_NOT_A_CORPUS = re.compile(r"\.(csv|tsv|xlsx|zip|tar|tgz|pdf|docx)" + _COMPRESSED, re.IGNORECASE)
+# Tests and tables, which some installations lack, and what other packages put there.
+_NOT_STDLIB = re.compile(
+    r"^(site-packages|dist-packages|tests?|idlelib|encodings|pydoc_data|config-.*|_sysconfigdata.*)$"
+)
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    label: str
+    files: dict[str, str]  # paths, by a name that stays when the corpus is moved
+    documents: Callable[[], Iterator[str]]
+
+
+def open_source(source: Source, folder: str) -> Corpus:
+    """Finds a source's files, taking a relative path from `folder`. Reads none of them yet."""
+    if source.tfds:
+        from scaling.data import tfds
+
+        builder = tfds.open_dataset(source.tfds, folder)
+        files = {name: storage.join(builder.data_dir, name) for name in storage.files_under(builder.data_dir)}
+
+        def read() -> Iterator[str]:
+            for number, row in enumerate(tfds.rows(builder, source.split or "train"), 1):
+                yield _text_of(row, source.field, f"{source.tfds}, example {number}")
+    else:
+        files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder))
+
+        def read() -> Iterator[str]:
+            for path in files.values():
+                yield from _read_file(path, source.field, alone=len(files) == 1)
+
+    def documents() -> Iterator[str]:
+        found = False
+        for text in read():
+            if text and not text.isspace():
+                found = True
+                yield text
+        if not found:
+            raise InputError(f"the corpus {source.label} holds no text")
+
+    return Corpus(source.label, files, documents)
+
+
+def _stdlib_files() -> dict[str, str]:
+    root = sysconfig.get_path("stdlib")
+    files = {}
+    for top in storage.names_in(root):
+        if not _NOT_STDLIB.match(top):
+            inside = storage.files_under(storage.join(root, top)) if storage.is_folder(storage.join(root, top)) else []
+            for name in [top, *(f"{top}/{inner}" for inner in inside)]:
+                if name.endswith(".py") and not {"test", "tests"} & set(name.split("/")):
+                    files[name] = storage.join(root, name)
+    return files
+
+
+def _find_files(path: str) -> dict[str, str]:
+    if storage.is_folder(path):
+        names = [name for name in storage.files_under(path) if not re.search(r"(^|/)(\.|__pycache__|__MACOSX)", name)]
+        wanted = [name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name)]
+        if wanted:  # what lies beside records is their README or index
+            wanted += [name for name in names if _TXT.search(name)]
+        else:
+            wanted = [name for name in names if not _NOT_A_CORPUS.search(name)]
+        if skipped := sorted(set(names) - set(wanted)):
+            log.info(
+                "%s: leaving out %d files that are not corpus files: %s", path, len(skipped), ", ".join(skipped[:5])
+            )
+        if not wanted:
+            raise InputError(f"the corpus folder {path} holds no text, JSON Lines or Parquet file")
+        return {name: storage.join(path, name) for name in sorted(wanted)}
+    paths = [path] if storage.exists(path) else storage.matching(path)
+    if not paths:
+        raise InputError(f"the corpus {path} does not exist")
+    root = posixpath.commonpath([posixpath.dirname(found) for found in paths])
+    return {posixpath.relpath(found, root): found for found in paths}
+
+
+def _read_file(path: str, field: str, alone: bool) -> Iterator[str]:
+    from backports.zstd import ZstdError
+
+    if _NOT_A_CORPUS.search(path):
+        raise InputError(f"{path}: a corpus is text, JSON Lines or Parquet; convert or unpack this file first")
+    try:
+        with storage.open_file(path, compression="infer") as file:
+            if _PARQUET.search(path):
+                yield from _parquet_documents(file, path, field)
+                return
+            # Bad bytes become surrogates, so that the error can name their line.
+            text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+            yield from _json_documents(text, path, field) if _JSON_LINES.search(path) else _passages(text, path, alone)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError) as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from error
+
+
+def _passages(file: IO[str], path: str, alone: bool) -> Iterator[str]:
+    """A file is a document. One that is very long, or the whole corpus, is cut at line ends into passages."""
+    text, line = file.read(WHOLE_FILE), 1
+    size = PASSAGE if alone or len(text) == WHOLE_FILE else WHOLE_FILE
+    while text:
+        end = text.find("\n", size, 2 * size) + 1 or 2 * size
+        passage, text = text[:end], text[end:]
+        if "\0" in passage or (not passage.isascii() and _NOT_TEXT.search(passage)):
+            line += passage.count("\n", 0, next(re.finditer("[\0\ud800-\udfff]", passage)).start())
+            raise InputError(
+                f"{path}, line {line}: not UTF-8 text. Save it as UTF-8, or name the files to read, as in 'folder/*.txt'"
+            )
+        line += passage.count("\n")
+        yield passage
+        if len(text) < 2 * size:
+            text += file.read(4 * PASSAGE)
+
+
+def _json_documents(file: IO[str], path: str, field: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+        where = f"{path}, line {number}"
+        if len(line) == MAX_LINE:
+            raise InputError(f"{where}: longer than the limit of {MAX_LINE:,} characters")
+        if not line.isspace():
+            try:
+                row = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                cause = "not UTF-8 text" if _NOT_TEXT.search(line) else getattr(error, "msg", error)
+                raise InputError(f"{where}: expected one JSON object a line ({cause})") from None
+            yield _text_of(row, field, where)
+
+
+def _parquet_documents(file: IO[bytes], path: str, field: str) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        column = find_field(table.schema_arrow.names, field, path)
+        rows = (row for batch in table.iter_batches(256, columns=[column]) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield _text_of(row, column, f"{path}, row {number}")
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def find_field(names: Any, field: str, where: str) -> str:
+    """The name that is `field`, in any letter case."""
+    matches = [field] if field in names else [name for name in names if name.strip().lower() == field.lower()]
+    if len(matches) != 1:
+        raise InputError(f"{where}: no field {field!r} among {list(names)[:20]}; name the right one with `field`")
+    return matches[0]
+
+
+def _text_of(row: Any, field: str, where: str) -> str:
+    if not isinstance(row, dict):
+        raise InputError(f"{where}: expected one JSON object a line, with the field {field!r}")
+    value = row[find_field(row, field, where)]
+    if not isinstance(value, str):
+        raise InputError(f"{where}: the field {field!r} is not text, but {value!r:.40}")
+    if not value.isascii() and _NOT_TEXT.search(value):
+        raise InputError(f"{where}: not UTF-8 text")
+    return value

@@ -1,0 +1,38 @@
+"""What made a result: the code that can change a loss, and the versions around it."""
+
+import functools
+import hashlib
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+_DECIDES_A_LOSS = ("model/*.py", "train/*.py", "data/batches.py", "backend.py", "config.py", "mesh.py")
+
+
+@functools.cache
+def code_digests() -> dict[str, str]:
+    files = sorted(path for pattern in _DECIDES_A_LOSS for path in PACKAGE.glob(pattern))
+    return {
+        f"scaling/{path.relative_to(PACKAGE).as_posix()}": hashlib.sha256(path.read_text("utf-8").encode()).hexdigest()
+        for path in files
+    }
+
+
+@functools.cache
+def software() -> dict[str, str]:
+    wanted = ("scaling", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
+    found = {name: dist.version for name in wanted for dist in importlib.metadata.distributions(name=name)}
+    if (PACKAGE.parent / ".git").exists():
+        command = ["git", "-C", str(PACKAGE), "describe", "--always", "--dirty"]
+        try:
+            found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        except (OSError, subprocess.CalledProcessError):
+            found["commit"] = "unknown"
+    return {"python": platform.python_version(), **found}
+
+
+def shipped(folder: str) -> Path:
+    """`experiments` or `launch`: inside an installed package, and beside it in a checkout."""
+    return PACKAGE / folder if (PACKAGE / folder).is_dir() else PACKAGE.parent / folder

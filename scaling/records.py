@@ -1,0 +1,82 @@
+"""The files of a run's folder. docs/formats.md describes them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from scaling import storage
+from scaling.config import RunSpec
+from scaling.errors import InputError, Superseded
+from scaling.settings import validate
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: str
+
+    def file(self, *names: str) -> str:
+        return storage.join(self.path, *names)
+
+    def _read(self, name: str) -> Record | None:
+        return storage.read_versioned(self.file(name), VERSION) if storage.exists(self.file(name)) else None
+
+    def description(self) -> Record | None:
+        """The resolved settings, and digests of the tokens and the code. None if the run has not started."""
+        return self._read("run.json")
+
+    def describe(self, spec: RunSpec, tokens: str, code: dict[str, str]) -> None:
+        record = {
+            "version": VERSION,
+            "id": spec.id,
+            "spec": spec.model_dump(mode="json"),
+            "tokens": tokens,
+            "code": code,
+        }
+        storage.create(self.file("run.json"), storage.json_bytes(record))
+
+    def spec(self) -> RunSpec:
+        if (description := self.description()) is None:
+            raise InputError(f"{self.path} is not a run's folder: it has no run.json")
+        return validate(RunSpec, description["spec"], self.file("run.json"))
+
+    def result(self) -> Record | None:
+        return self._read("result.json")
+
+    def finish(self, result: Record) -> None:
+        """A run has one result: the first stays."""
+        storage.create(self.file("result.json"), storage.json_bytes({"version": VERSION, **result}))
+
+    def discard(self) -> None:
+        """Removes the run. Its description goes last, so that a kill meanwhile leaves the rest marked as stale."""
+        for name in sorted(storage.names_in(self.path), key=lambda name: name == "run.json"):
+            storage.remove(self.file(name))
+
+    def progress(self) -> Record | None:
+        return self._read("progress.json")
+
+    def report_progress(self, progress: Record) -> None:
+        storage.write_json(self.file("progress.json"), {"version": VERSION, **progress})
+
+    def metrics(self) -> list[Record]:
+        path = self.file("metrics.jsonl")
+        return [json.loads(line) for line in storage.read_bytes(path).splitlines()] if storage.exists(path) else []
+
+    def write_metrics(self, rows: list[Record]) -> None:
+        storage.write_bytes(self.file("metrics.jsonl"), "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def claims(self) -> int:
+        """How many workers have started on this run."""
+        return max((int(name) for name in storage.names_in(self.file("claims")) if name.isdecimal()), default=0)
+
+    def claim(self) -> int:
+        """Takes the run over from any earlier worker, dead or alive, without waiting for it."""
+        while not storage.create(self.file("claims", str(number := self.claims() + 1)), b""):
+            pass
+        return number
+
+    def check_claim(self, number: int) -> None:
+        if self.claims() != number:
+            raise Superseded(f"a newer worker has taken over {self.path}")

@@ -1,0 +1,1 @@
+"""Studies: the file, its plan, the sweep that carries it out, and the results."""

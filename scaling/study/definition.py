@@ -1,0 +1,120 @@
+"""The study file. docs/studies.md describes each key."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import pydantic
+
+from scaling import provenance, storage
+from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Source
+from scaling.errors import InputError
+from scaling.recipe import Recipe
+from scaling.settings import AnyCase, Count, OneOrMany, Positive, Settings, read_yaml, validate, with_value
+from scaling.shapes import PRESETS, PUBLISHED, published_shape
+
+if TYPE_CHECKING:
+    _ModelSettings = Settings
+else:
+    # Every setting of the decoder, each optional, so that a new one needs no second entry here.
+    _ModelSettings = pydantic.create_model(
+        "_ModelSettings",
+        __base__=Settings,
+        **{name: (field.rebuild_annotation() | None, None) for name, field in ModelConfig.model_fields.items()},
+    )
+
+
+class ModelChoice(_ModelSettings):
+    """A preset, and any of its settings changed. One size is a parameter count, a published name, or a shape."""
+
+    preset: Annotated[Literal[tuple(PRESETS)], AnyCase] | None = None  # type: ignore[valid-type]
+    params: Count | None = None
+
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        name = str(value).lower()
+        if name in PUBLISHED:
+            return {"preset": name.partition("-")[0], **published_shape(name)}
+        if name[:1].isalpha():
+            raise ValueError(
+                f"unknown size {value!r}; give a parameter count, a shape, or one of {', '.join(PUBLISHED)}"
+            )
+        return {"params": value}
+
+
+class SourceChoice(Source):
+    tokens: Count | None = pydantic.Field(None, exclude=True)  # a rough size, for the plan
+
+
+class DataChoice(DataConfig):
+    """The `data` section. What it adds to `DataConfig` changes no result, so it is no part of a run's id."""
+
+    sources: Annotated[tuple[SourceChoice, ...], OneOrMany, pydantic.Field(min_length=1)] = (SourceChoice(path=STDLIB),)
+    max_epochs: Positive = pydantic.Field(1.0, exclude=True)
+
+    @property
+    def declared_tokens(self) -> tuple[int, ...] | None:
+        """Each pool's size, if that of every source is declared."""
+        sizes = tuple(source.tokens for source in self.sources if source.tokens)
+        if len(sizes) < len(self.sources):
+            return None
+        return sizes if self.shares else (sum(sizes),)
+
+
+class Study(Settings):
+    title: str
+    data: DataChoice = DataChoice()
+    model: ModelChoice = ModelChoice()
+    train: Recipe = Recipe()
+    execution: Execution = Execution()
+    budgets: Annotated[tuple[Positive, ...], OneOrMany] = ()  # FLOPs, an IsoFLOP curve for each
+    tokens: Annotated[tuple[Count, ...], OneOrMany] = ()  # or lengths, a run for each at each size
+    sizes: Annotated[tuple[ModelChoice, ...], OneOrMany] = ()
+    # Without `sizes`, each budget gets a ladder around the size that would see `tokens_per_param`.
+    sizes_per_budget: Annotated[Count, pydantic.Field(le=50)] = 6
+    size_step: Annotated[Positive, pydantic.Field(ge=1.1, le=10)] = 1.6
+    tokens_per_param: Positive = 20.0
+
+    @pydantic.field_validator("model", mode="before")
+    @classmethod
+    def _preset_by_name(cls, value: Any) -> Any:
+        return (
+            {"preset": value}
+            if isinstance(value, str) and value.lower() not in set(PUBLISHED) - set(PRESETS)
+            else value
+        )
+
+    @pydantic.model_validator(mode="after")
+    def _check_axes(self) -> Self:
+        if bool(self.budgets) == bool(self.tokens):
+            raise ValueError("give either `budgets` (FLOPs) or `tokens`")
+        if any(getattr(choice, "vocab", None) for choice in (self.model, *self.sizes)):
+            raise ValueError("the vocabulary is the tokenizer's: set data.tokenizer.vocab, not the model's")
+        return self
+
+
+def _find(study: str) -> str:
+    if storage.exists(study) and not storage.is_folder(study):
+        return storage.absolute(study)
+    shipped = {path.stem: str(path) for path in sorted(provenance.shipped("experiments").glob("*.yaml"))}
+    if study not in shipped:
+        raise InputError(f"{study} is neither a file nor one of the shipped studies: {', '.join(shipped)}")
+    return shipped[study]
+
+
+def load_study(
+    study: storage.PathLike, corpus: Sequence[storage.PathLike] = (), settings: Mapping[str, Any] | None = None
+) -> tuple[Study, str]:
+    """Gives the study, and the folder that its relative paths start from. Those in `corpus` start from here."""
+    path = _find(str(study))
+    document = {"title": posixpath.splitext(posixpath.basename(path))[0], **read_yaml(path)}
+    if corpus:
+        sources = [{"path": STDLIB if source == STDLIB else storage.absolute(source)} for source in corpus]
+        document = with_value(document, "data.sources", sources)
+    for key, value in (settings or {}).items():
+        document = with_value(document, key.lower(), value)
+    # A section whose lines are all commented out is as good as absent.
+    document = {key: value for key, value in document.items() if value is not None}
+    # A shipped study has no files of its own, so a path set on it can only mean the user's.
+    base = storage.absolute(".") if path != storage.absolute(study) else storage.parent(path)
+    return validate(Study, document, str(study)), base

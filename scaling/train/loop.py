@@ -1,0 +1,194 @@
+"""The loop around the compiled step: feeding it, logging, saving, and stopping cleanly."""
+
+import collections
+import contextlib
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from scaling import checkpoint, hosts
+from scaling.config import Execution, OptimizerConfig, Schedule
+from scaling.errors import Interrupted
+from scaling.model import Params
+from scaling.progress import Progress, progress_bar
+from scaling.records import Record, RunFolder
+from scaling.train.metrics import MetricsLog
+from scaling.train.optimizer import pack_hyperparameters
+from scaling.train.step import State, Trainer
+
+log = logging.getLogger(__name__)
+
+# What a host may ask for. A request rides through the step and comes back as the highest of all hosts', so they
+# act on it at the same step without any further exchange.
+CARRY_ON, FLUSH, SAVE, STOP = range(4)
+_FLUSH_SECONDS = 60
+_LAG = 2  # steps in flight before the oldest one's loss is read, so that the devices never wait for the host
+_PREFETCH = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is trained: all that the loop needs to know about it."""
+
+    title: str
+    trainer: Trainer
+    optimizer: OptimizerConfig
+    schedule: Schedule
+    init: Callable[[], State]
+    batch: Callable[[int], Any]  # of a step, on the devices
+    batch_tokens: int
+    validate: Callable[[Params], Record]  # numbers to log
+    diverged_above: float  # a training loss
+    peak_rate: float  # tokens a second at an MFU of 100%
+
+
+class Diverged(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C ask for a save and a stop. A second Ctrl-C stops at once."""
+    caught: list[int] = []
+
+    def catch(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    wanted = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, catch) for number in wanted}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
+    with ThreadPoolExecutor(1) as pool:
+        queue: collections.deque = collections.deque()
+        for step in steps:
+            queue.append(pool.submit(make, step))
+            if len(queue) > _PREFETCH:
+                yield queue.popleft().result()
+        yield from (future.result() for future in queue)
+
+
+class Loop:
+    def __init__(self, job: Job, run: RunFolder, claim: int, execution: Execution) -> None:
+        self.job, self.run, self.claim, self.execution = job, run, claim, execution
+        self.step, restored = checkpoint.restore_newest(run, job.trainer.abstract_state)
+        if restored is not None:
+            log.info("%s: resuming at step %d", job.title, self.step)
+        self.state: State = job.init() if restored is None else restored
+        self.metrics = MetricsLog(run, self.step, hosts.is_leader())
+        self.saver = checkpoint.Saver(run, claim, execution.keep_last, execution.keep_every)
+        self._log_every = execution.log_every or -(-job.schedule.steps // 500)
+        self._in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        self._flushed_at = self._saved_at = time.monotonic()
+        self._started = self._saved_at - (self.metrics.rows[-1]["seconds"] if self.metrics.rows else 0)
+        self.tokens_per_second = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """Spent on the steps that count: not on those lost to a kill."""
+        return time.monotonic() - self._started
+
+    def _request(self, signals: list[int]) -> int:
+        now = time.monotonic()
+        if signals:
+            return STOP
+        if now - self._saved_at > self.execution.save_seconds:
+            return SAVE
+        return FLUSH if now - self._flushed_at > _FLUSH_SECONDS else CARRY_ON
+
+    def _settle(self, leave: int, progress: Progress) -> int:
+        """Reads the results of all but the last few steps, and gives the highest request among them."""
+        job, request = self.job, CARRY_ON
+        while len(self._in_flight) > leave:
+            step, report = self._in_flight.popleft()
+            loss, norm, asked = np.asarray(report).tolist()
+            if not (loss < job.diverged_above and math.isfinite(norm)):
+                raise Diverged(f"at step {step} the loss was {loss:.4g} and the gradient norm {norm:.4g}")
+            request = max(request, int(asked))
+            progress.advance(job.batch_tokens)
+            if step % self._log_every == 0 or step == job.schedule.steps or self._validates_at(step):
+                self.tokens_per_second, progress.note = progress.rate, f"loss {loss:.3f}"
+                self.metrics.add(
+                    {
+                        "step": step,
+                        "tokens": step * job.batch_tokens,
+                        "loss": loss,
+                        "gradient_norm": norm,
+                        "rate": job.optimizer.rate * job.schedule.factor(step - 1),
+                        "seconds": round(self.seconds, 3),
+                        "mfu": round(self.tokens_per_second / job.peak_rate, 4),
+                    }
+                )
+        return request
+
+    def _validates_at(self, step: int) -> bool:
+        every = self.execution.validate_every
+        return bool(every and step % every == 0 and step < self.job.schedule.steps)
+
+    def flush(self) -> None:
+        def write() -> None:
+            self.run.check_claim(self.claim)
+            self.metrics.flush()
+            mfu = self.tokens_per_second / self.job.peak_rate
+            self.run.report_progress({"step": self.step, "time": time.time(), "mfu": mfu, "claim": self.claim})
+
+        hosts.from_leader(write)
+        self._flushed_at = time.monotonic()
+
+    def _save(self) -> None:
+        self.flush()  # first, so that no checkpoint is ahead of the metrics
+        self.saver.save(self.step, self.state)
+        self._saved_at = time.monotonic()
+
+    def train(self) -> None:
+        """Returns once the last step is taken and its checkpoint is whole."""
+        job, steps = self.job, self.job.schedule.steps
+        periods = [every for every in (self.execution.save_every, self.execution.keep_every) if every]
+        self.flush()
+        with (
+            contextlib.closing(self.saver),
+            _caught_signals() as signals,
+            progress_bar(
+                job.title, steps * job.batch_tokens, "tokens", self.step * job.batch_tokens, job.peak_rate
+            ) as bar,
+        ):
+            for batch in _prefetched(job.batch, range(self.step, steps)):
+                hyperparameters = pack_hyperparameters(job.optimizer, job.schedule.factor(self.step))
+                asking = job.trainer.request(self._request(signals))
+                self.state, report = job.trainer.step(self.state, batch, hyperparameters, asking)
+                self.step += 1
+                report.copy_to_host_async()
+                self._in_flight.append((self.step, report))
+                request = self._settle(_LAG, bar)
+                if self.step == steps or any(self.step % every == 0 for every in periods):
+                    request = max(request, SAVE)
+                if request or self._validates_at(self.step):
+                    request = max(request, self._settle(0, bar))
+                if self._validates_at(self.step):
+                    self.metrics.amend(job.validate(self.state.params))
+                if request >= SAVE:
+                    self._save()
+                elif request == FLUSH:
+                    self.flush()
+                if request == STOP:
+                    break
+            self.saver.wait()
+        if not hosts.on_all(not signals):
+            log.info("%s: saved at step %d", job.title, self.step)
+            raise KeyboardInterrupt if signal.SIGINT in signals else Interrupted

@@ -1,0 +1,26 @@
+"""Puts a run's settings on this machine's devices."""
+
+import math
+
+import jax
+
+from scaling.backend import choose_backend
+from scaling.config import Execution, ModelConfig, Precision
+from scaling.layout import Layout, Machine, choose_layout
+from scaling.mesh import make_mesh
+from scaling.model import Model
+from scaling.train.step import Trainer, shared_trainer
+
+
+def this_machine(precision: Precision) -> Machine:
+    backend = choose_backend(precision)
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    return Machine(backend.platform, jax.device_count(), memory, backend.dtype.itemsize)
+
+
+def set_up(
+    model: ModelConfig, optimizer: str, batch: int, precision: Precision, execution: Execution
+) -> tuple[Trainer, Layout]:
+    layout = choose_layout(model, optimizer, batch, execution, this_machine(precision))
+    decoder = Model(model, choose_backend(precision), layout.remat, layout.unroll)
+    return shared_trainer(decoder, optimizer, make_mesh(layout.mesh)), layout

@@ -1,0 +1,36 @@
+"""Held-out loss and bits a byte."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from scaling.data.batches import ValidationRows
+from scaling.data.store import Shard, TokenStore
+from scaling.layout import Layout
+from scaling.model import Params
+from scaling.records import Record
+from scaling.train.step import Trainer
+
+_MICRO_BATCHES = 16  # a dispatch
+
+
+def validate_on(shards: Sequence[Shard], store: TokenStore, trainer: Trainer, params: Params, layout: Layout) -> Record:
+    windows = ValidationRows(store, shards, trainer.model.config.context)
+    micro_batches = min(_MICRO_BATCHES, -(-windows.rows // layout.micro_rows))
+    numbers = np.arange(micro_batches * layout.micro_rows).reshape(micro_batches, -1)
+    sums = [
+        trainer.score(params, trainer.place(windows.read, start + numbers))
+        for start in range(0, windows.rows, numbers.size)
+    ]
+    nats, counts = sum(np.asarray(part, np.float64).sum(0) for part in sums)  # type: ignore[misc]
+    text_bytes = sum(shard.text_bytes for shard in shards)
+    return {
+        "loss": float(nats.sum() / counts.sum()),
+        "bits_per_byte": float(nats.sum() / math.log(2) / text_bytes),
+        "tokens": int(counts.sum()),
+        "bytes": text_bytes,
+        "loss_by_position": [
+            round(float(n / count), 5) if count else None for n, count in zip(nats, counts, strict=True)
+        ],
+    }
