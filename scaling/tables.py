@@ -132,7 +132,7 @@ def read_table(source: storage.PathLike | pd.DataFrame, is_column: Callable[[str
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: the text is not UTF-8; save it as UTF-8 or as xlsx") from error
-    except (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {name} as a table: {error}") from error
 
 
@@ -171,7 +171,7 @@ def _from_json_lines(name: str, text: str) -> Table:
             raise InputError(f"{name}, line {number}: each line must be one JSON object")
         records[number] = record
     header = list(dict.fromkeys(key for record in records.values() for key in record))
-    _check_size(name, size=len(header) * len(records))
+    _check_size(name, size=8 * len(header) * len(records))
     return _assemble(name, header, ((number, [*map(record.get, header)]) for number, record in records.items()))
 
 
@@ -193,20 +193,29 @@ def _find_header(rows: Iterable[Row], is_column: Callable[[str], bool]) -> tuple
     return score(best), best[0]
 
 
-def _below_header(name: str, rows: Iterator[Row], header_row: int, separator: str = "") -> Table:
-    header = next((cells for number, cells in rows if number == header_row), ())
-    return _assemble(name, header, rows, separator)
+def _cells_at(rows: Iterator[Row], wanted: int) -> Sequence[Any]:
+    return next((cells for number, cells in rows if number == wanted), ())
 
 
 def _from_text(name: str, text: str, is_column: Callable[[str], bool]) -> Table:
-    def rows(separator: str, strict: bool = False) -> Iterator[Row]:
-        lines = io.StringIO(text, newline="")
-        return enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1)
+    lines = io.StringIO(text, newline="")
+
+    def rows(separator: str, first: int = 1) -> Iterator[Row]:
+        if first == 1:
+            lines.seek(0)
+        # Strict below the header, since a quote left open would swallow the rows after it.
+        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=first > 1), first - 1
+        try:
+            for number, cells in enumerate(reader, first):
+                yield number, cells
+        except csv.Error as error:
+            if first > 1:
+                raise InputError(f"{name}, row {number + 1}: check its quotes ({error})") from error
 
     headers = {separator: _find_header(rows(separator), is_column) for separator in _SEPARATORS}
     separator = max(headers, key=lambda separator: headers[separator][0])
-    # Strict, since a quote left open would swallow the rows below it.
-    return _below_header(name, rows(separator, strict=True), headers[separator][1], separator)
+    header_row = headers[separator][1]
+    return _assemble(name, _cells_at(rows(separator), header_row), rows(separator, header_row + 1), separator)
 
 
 def _from_workbook(name: str, data: bytes, is_column: Callable[[str], bool]) -> Table:
@@ -222,7 +231,8 @@ def _from_workbook(name: str, data: bytes, is_column: Callable[[str], bool]) -> 
     if rivals and best[0]:
         titles = " and ".join(repr(each.title) for each in (sheet, *rivals))
         raise InputError(f"{name}: the sheets {titles} each hold such a table; save the one you mean on its own")
-    return _below_header(name, enumerate(sheet.values, 1), headers[sheet][1])
+    rows = enumerate(sheet.values, 1)
+    return _assemble(name, _cells_at(rows, headers[sheet][1]), rows)
 
 
 def _assemble(name: str, header: Sequence[Any], rows: Iterable[Row], separator: str = "") -> Table:
@@ -230,7 +240,7 @@ def _assemble(name: str, header: Sequence[Any], rows: Iterable[Row], separator: 
     width = max((i + 1 for i, column in enumerate(names) if column), default=0)
     kept: dict[int, list[Any]] = {}
     for number, cells in rows:
-        _check_size(name, rows=len(kept) + 1)
+        _check_size(name, size=8 * width * len(kept), rows=len(kept) + 1)
         values = [None if isinstance(cell, str) and not cell.strip() else cell for cell in cells]
         if separator and any(value is not None for value in values[width:]):
             raise InputError(f"{name}, row {number}: it has more cells than the header's {width}")

@@ -72,7 +72,7 @@ class FlopCount:
 class Planner:
     model: Model  # of loss by parameters and tokens
     count: FlopCount
-    loss_is_nats: bool
+    loss_is_nats: bool = True
     served: float = 0.0
     unique_tokens: float = np.inf
 
@@ -83,8 +83,8 @@ class Planner:
 
     def best_params(self, points: Array, flops: float) -> Array:
         """Under each point's law, by grids that close in on the lowest loss."""
-        width = np.log(flops) / 2
-        centre = np.full((len(points), 1), width)
+        runs, width = self.model.problem.runs, 20.0
+        centre = np.full((len(points), 1), np.log(runs["params"] * np.sqrt(flops / runs["flops"])).mean())
         for _ in range(5):
             grid = centre + np.linspace(-width, width, 41)
             loss = np.nan_to_num(self.model.problem.predict(points, self._at(np.exp(grid), flops)), nan=np.inf)

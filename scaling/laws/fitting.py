@@ -15,9 +15,9 @@ from scaling.laws.allocation import Allocation, FlopCount, Planner, perplexities
 from scaling.laws.forecast import Backtest, Candidate, Model
 from scaling.laws.forms import LAWS, Law, Objective, Weights
 from scaling.laws.runs import Reading, Runs, Source, read_queries, read_runs
+from scaling.laws.selection import check_count
 from scaling.laws.support import objection
 
-MAX_RUNS = 10_000
 MAX_SAMPLES = 100_000
 
 
@@ -102,6 +102,17 @@ class Fit:
     def can_plan(self) -> bool:
         return self.model.law.target == "loss" and len(self.model.law.inputs) > 1
 
+    @cached_property
+    def size_exponent(self) -> tuple[float, float, float] | None:
+        """The power of compute by which the best size grows across the table, and the ends of its interval."""
+        if not self.can_plan:
+            return None
+        planner, points = Planner(self.model, self._flop_count), np.vstack([self.model.points[:1], self.model.draws])
+        least, most = self.points["flops"].min(), self.points["flops"].max()
+        slopes = np.log(planner.best_params(points, most) / planner.best_params(points, least)) / np.log(most / least)
+        low, high = forecast.interval(slopes[1:]).tolist()
+        return float(slopes[0]), low, high
+
     def _planner(self, served: float, unique_tokens: float | None) -> Planner:
         if not self.can_plan:
             raise InputError(
@@ -140,6 +151,7 @@ class Fit:
             "candidates": [asdict(candidate) for candidate in self.candidates],
             "coefficients": self.coefficients,
             "intervals": self.intervals,
+            "size_exponent": self.size_exponent,
             "level": forecast.LEVEL,
             "samples": self.model.samples,
             "params_count": self.table.count,
@@ -181,15 +193,15 @@ def fit(
     points, reasons = simplest.select(runs.frame) if len(runs.frame) else (runs.frame, pd.Series(dtype=object))
     reasons = pd.concat([runs.left_out, reasons]).sort_index()
     left_out = pd.DataFrame({"row": reasons.index, "run": runs.names[reasons.index].array, "reason": reasons.array})
-    if len(points) > MAX_RUNS:
-        raise InputError(f"the table has {len(points):,} runs to fit, and the limit is {MAX_RUNS:,}")
+    check_count(points)
     if problem := objection(simplest, points):
         raise InputError("\n".join([f"cannot fit {law or 'a law'}: {problem}.", *describe_left_out(left_out)]))
 
     # In a fixed order, so that the order of the table's rows changes nothing.
     points = points.sort_values([*simplest.inputs, simplest.target])
     if law is None:
-        name, model, candidates = forecast.choose(laws, points, samples, seed)
+        weightings = [each for each in get_args(Weights) if weights in (None, each)]
+        name, model, candidates = forecast.choose(laws, weightings, points, samples, seed)
     else:
         model, candidates = forecast.fit_law(simplest, points, samples, seed), []
     _check_trend(model)
@@ -208,7 +220,7 @@ def _laws(law: str | None, objective: str | None, weights: str | None) -> dict[s
             raise InputError(f"--{option} is one of {', '.join(choices)}, not {value!r}")
     if law and weights == "frontier" and (LAWS[law].target != "loss" or len(LAWS[law].inputs) < 2):
         raise InputError(f"--weights frontier is for laws of loss by size and tokens, which {law} is not")
-    changes: dict[str, Any] = {"objective": objective, "weights": weights or (None if law else "frontier")}
+    changes: dict[str, Any] = {"objective": objective, "weights": weights}
     changes = {key: value for key, value in changes.items() if value}
     return {name: replace(LAWS[name], **changes) for name in ([law] if law else chain(*forecast.CANDIDATES.values()))}
 
@@ -218,8 +230,8 @@ def _check_trend(model: Model) -> None:
         observed = np.log(model.problem.runs[model.law.target].to_numpy())
         if np.median(np.abs(model.errors[0])) >= 0.7 * np.abs(observed - np.median(observed)).mean():
             raise InputError(
-                f"cannot fit a law: the {model.law.target} does not fall with scale by more than it scatters. "
-                "Check the columns, or add runs over a wider range of compute"
+                f"cannot fit a law: the {model.law.target} does not fall with scale as a law would have it, or not by "
+                "more than it scatters. Check the columns, or add runs over a wider range of compute"
             )
 
 

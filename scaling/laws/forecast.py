@@ -1,7 +1,7 @@
 """A law fitted to runs: its weights, backtests, bootstrap and intervals, and the choice between laws."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from scaling.laws.engine import Problem
-from scaling.laws.forms import LAWS, Array, Law
+from scaling.laws.forms import LAWS, Array, Law, Weights
 from scaling.laws.selection import budgets, on_frontier
 from scaling.laws.support import objection
 
@@ -28,7 +28,7 @@ class Backtest:
     fitted: int  # runs
     held_out: int
     reach: float  # how many times larger the largest held-out run is than the largest fitted one
-    error: float  # mean size of the relative errors, under the fit's weights
+    error: float  # mean size of the relative errors, by the worth of each run
     largest_error: float  # signed, at the best of the largest runs; above zero, the forecast was too high
 
 
@@ -81,6 +81,7 @@ def _effective_count(weights: Array) -> float:
 class Model:
     problem: Problem
     weights: Array  # a row for the whole fit, then one for each backtest
+    worth: Array  # how much each run counts when a backtest forecasts it
     samples: int
     seed: int
 
@@ -111,7 +112,7 @@ class Model:
                 fitted=int(kept.sum()),
                 held_out=int((~kept).sum()),
                 reach=float(scale.max() / scale[kept].max()),
-                error=float(np.average(np.abs(errors[~kept]), weights=self.weights[0][~kept])),
+                error=float(np.average(np.abs(errors[~kept]), weights=self.worth[~kept])),
                 largest_error=float(errors[largest]),
             )
             for kept, errors in zip(self.weights[1:] > 0, np.expm1(self.errors[1:]), strict=True)
@@ -139,8 +140,8 @@ class Model:
                 weights = weights * random.exponential(size=shape)
             else:
                 # So few runs cannot show their own scatter by reweighting. Draw new noise, of uncertain size.
-                scatter = np.sqrt((residuals**2).sum() / random.chisquare(count - size, (len(block), 1)))
-                shifts = residuals + scatter * random.normal(size=shape)
+                doubt = np.sqrt((count - size) / random.chisquare(count - size, (len(block), 1)))
+                shifts = residuals + self._scatter(residuals) * doubt * random.normal(size=shape)
             blocks.append(self.problem.descend(np.tile(self.points[0], (len(block), 1)), weights, shifts, 1e-6)[0])
         return np.concatenate(blocks)
 
@@ -161,18 +162,24 @@ class Model:
 
     @cached_property
     def noise(self) -> float:
-        """The scatter of runs about the law, allowing for the part that fitting hides."""
-        count, size = len(self.problem.runs), len(self.law.coefficients)
-        errors = np.abs(self.errors[0])
-        # From the mean size, which one wild run moves less than it does the mean square.
-        return float(np.sqrt(np.pi / 2) * np.average(errors, weights=self.weights[0]) * count / (count - size))
+        return self._scatter(self.errors[0])
+
+    def _scatter(self, residuals: Array) -> float:
+        """The standard deviation of runs about the law, allowing for the part that fitting hides."""
+        size = len(self.law.coefficients)
+        if self.law.objective != "huber":
+            return float(np.sqrt(np.average(residuals**2, weights=self.weights[0]) / (1 - size / len(residuals))))
+        # Huber's fit passes through about as many runs as it has coefficients. Of the rest, take the mean size,
+        # which one wild run moves less than it does the mean square.
+        free = np.argsort(np.abs(residuals))[size:]
+        return float(np.sqrt(np.pi / 2) * np.average(np.abs(residuals[free]), weights=self.weights[0][free]))
 
     @cached_property
     def drift(self) -> float:
         """Error for each tenfold step beyond the runs: the law's usual figure, pooled with this table's backtests."""
         missed = travelled = 0.0
         for kept, errors in zip(self.weights[1:] > 0, self.errors[1:], strict=True):
-            weights = self.weights[0][~kept] / self.weights[0][~kept].sum() * kept.mean() ** 2
+            weights = self.worth[~kept] / self.worth[~kept].sum() * kept.mean() ** 2
             missed += weights @ np.maximum(errors[~kept] ** 2 - self.noise**2, 0)
             travelled += weights @ self.distance(self.problem.runs, kept)[~kept] ** 2
         usual = 0.046**2 if self.law.inputs == ("loss",) else 1.0  # it counts as one backtest of tenfold compute
@@ -204,32 +211,37 @@ def interval(draws: Array) -> Array:
 def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:
     folds = _folds(law, runs)
     weights = frontier_weights(runs, folds) if law.weights == "frontier" else folds.astype(float)
-    return Model(Problem(law, runs), weights, samples, seed)
+    return Model(Problem(law, runs), weights, weights[0], samples, seed)
 
 
 @dataclass(frozen=True)
 class Candidate:
     law: str
+    weights: Weights
     backtest_error: float | None
     ruled_out: bool  # the runs fit a more general law significantly better
 
 
-def choose(laws: Mapping[str, Law], runs: pd.DataFrame, samples: int, seed: int) -> tuple[str, Model, list[Candidate]]:
-    """The law with the best backtests, among those that the runs do not rule out.
+def choose(
+    laws: Mapping[str, Law], weightings: Sequence[Weights], runs: pd.DataFrame, samples: int, seed: int
+) -> tuple[str, Model, list[Candidate]]:
+    """The law and weights with the best backtests, among those that the runs do not rule out.
 
     Backtests alone favour a law that is too simple, since they see fewer runs than the real fit does.
     """
     count = len(runs.drop_duplicates(["params", "tokens"]))
     names = CANDIDATES[max(fewest for fewest in CANDIDATES if fewest <= count)]
-    general = fit_law(laws[names[-1]], runs, samples, seed)
-    models = {name: replace(general, problem=Problem(laws[name], runs)) for name in names[:-1]} | {names[-1]: general}
-    candidates = []
-    for name, model in models.items():
-        # A likelihood-ratio test for errors with Laplace's distribution, which is what Huber's loss assumes here.
-        evidence = (
-            2 * _effective_count(general.weights[0]) * np.log((model.mean_error + 1e-7) / (general.mean_error + 1e-7))
-        )
-        candidates.append(Candidate(name, model.backtest_error, bool(evidence > _CHI_SQUARE_95)))
-    allowed = [candidate for candidate in candidates if not candidate.ruled_out]
-    best = min(allowed, key=lambda candidate: round(candidate.backtest_error or 0, 6)).law
-    return best, models[best], candidates
+    folds = _folds(laws[names[-1]], runs)
+    weights = {"frontier": frontier_weights(runs, folds), "equal": folds.astype(float)}
+    models = {}
+    for weighting in weightings:
+        problems = [Problem(replace(laws[name], weights=weighting), runs) for name in names]
+        nested = [Model(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
+        for name, model in zip(names, nested, strict=True):
+            # A likelihood-ratio test for errors with Laplace's distribution, which Huber's loss nearly assumes.
+            worse_by = np.log((model.mean_error + 1e-7) / (nested[-1].mean_error + 1e-7))
+            ruled_out = bool(2 * _effective_count(model.weights[0]) * worse_by > _CHI_SQUARE_95)
+            models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model
+    # A tie goes to the earlier candidate.
+    best = min(models, key=lambda candidate: (candidate.ruled_out, round(candidate.backtest_error or 0, 6)))
+    return best.law, models[best], list(models)

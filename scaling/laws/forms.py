@@ -13,7 +13,7 @@ from scaling.laws import selection
 Array = np.ndarray
 # Huber's loss on log residuals, squares of log residuals, or squares of plain residuals.
 Objective = Literal["huber", "log-squares", "squares"]
-Weights = Literal["equal", "frontier"]
+Weights = Literal["frontier", "equal"]
 
 
 @dataclass(frozen=True)
@@ -185,10 +185,10 @@ LAWS: dict[str, Law] = {
     "repeated": Law(
         "L = E + A/N'^alpha + B/D'^alpha, where repeats decay by R_D and excess size by R_N",
         repeated,
-        lambda typical: _terms(typical) | {"R_D": 15.0, "R_N": 5.0},
+        lambda typical: _terms(typical) | {"R_D": (5, 30), "R_N": 5},
         divided_by=_TIED_TERMS,
         same={"beta": "alpha"},
-        select=selection.finished,
+        select=selection.not_overfitted,
     ),
     "isoflop": _best_sizes(partial(selection.isoflop_minima, selection.parabola), "budgets with an inner minimum"),
     "isoflop-akima": _best_sizes(partial(selection.isoflop_minima, selection.akima), "budgets with an inner minimum"),

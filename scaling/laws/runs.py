@@ -1,6 +1,7 @@
 """From a user's table to checked numbers, a row a run."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -114,7 +115,7 @@ def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs
 
     count = _read_sizes(reader, frame, reading)
     loss = reader.read(frame, "loss", *_LOSSES)
-    if loss == "perplexity" or (loss and fold(reader.origins["loss"]) in ("ppl", "perplexity")):
+    if loss == "perplexity" or re.search(r"(?<![a-z])ppl|perplexity", fold(reader.origins.get("loss"))):
         frame["loss"] = np.log(reader.values(Column(reader.origins["loss"]), above=1))
         reader.origins["loss"] = f"log({reader.origins['loss']})"
     if "error" in needed and reader.read(frame, "error", "error", "accuracy") == "accuracy":
@@ -217,7 +218,9 @@ def _refuse_mixtures(table: Table, frame: pd.DataFrame) -> None:
     for header in table.cells:
         if fold(header) in _GROUPS:
             groups = table.cells.loc[frame.index, header].map(fold)
-            if 1 < groups.nunique() <= len(groups) / 3:
+            # "small", "base" and "large" name sizes, not experiments.
+            sizes = frame[frame.columns.intersection(_SIZES)].groupby(groups)
+            if 1 < groups.nunique() <= len(groups) / 3 and not (sizes.max() < 1.1 * sizes.min()).all().any():
                 raise InputError(
                     f"{table.name} mixes runs of {groups.nunique()} kinds in column {header!r} "
                     f"({', '.join(groups.unique()[:12])}). Fit one with --where '{header}={groups.iloc[0]}', "

@@ -6,17 +6,24 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from scaling.errors import InputError
 from scaling.laws.digits import number
 from scaling.units import format_count
 
 Selected = tuple[pd.DataFrame, pd.Series]
 Rule = Callable[[pd.DataFrame], Selected]
 
+MAX_RUNS = 10_000
 FRESH_EPOCHS = 4  # up to here, repeated tokens are nearly as good as new ones (Muennighoff et al.)
 NEAR_BEST = 0.0025  # settings within this share of the best loss count as best (Li et al., Step Law)
 PARABOLA_REACH = 0.07  # an IsoFLOP curve is a parabola only this near to its lowest loss
-_SAME_BUDGET = 1.1
+_SAME_BUDGET = 1.05
 _SAME_SIZE = 1.02
+
+
+def check_count(runs: pd.DataFrame) -> None:
+    if len(runs) > MAX_RUNS:
+        raise InputError(f"the table has {len(runs):,} runs to fit, and the limit is {MAX_RUNS:,}")
 
 
 def clusters(values: pd.Series, ratio: float) -> pd.Series:
@@ -94,8 +101,18 @@ def _beaten(runs: pd.DataFrame, column: str) -> tuple[pd.Series, str]:
     return beaten, f"another run reached a lower loss with no more {column}"
 
 
-def finished(runs: pd.DataFrame) -> Selected:
-    return _apply(runs, _copies, _checkpoints, _mistuned)
+def _overfitted(runs: pd.DataFrame) -> tuple[pd.Series, str]:
+    check_count(runs)  # before each is compared with all the others
+    overfitted = _none(runs)
+    for _, group in runs.groupby("unique_tokens"):
+        params, tokens, loss = group[["params", "tokens", "loss"]].to_numpy().T
+        best_smaller = [loss[(params <= n) & (tokens <= d)].min() for n, d in zip(params, tokens, strict=True)]
+        overfitted[group.index] = loss > 1.02 * np.array(best_smaller)
+    return overfitted, "a smaller or shorter run on the same data did over 2% better, which the law cannot describe"
+
+
+def not_overfitted(runs: pd.DataFrame) -> Selected:
+    return _apply(runs, _copies, _checkpoints, _mistuned, _overfitted)
 
 
 def distinct(runs: pd.DataFrame) -> Selected:
@@ -114,7 +131,7 @@ def limited_by(column: str, runs: pd.DataFrame) -> Selected:
 def best_settings(runs: pd.DataFrame) -> Selected:
     """For each size and length, the middle of the rates and batches that came near its best loss."""
     runs, reasons = _apply(runs, _copies, _checkpoints)
-    points: list[pd.Series] = []
+    points: list[dict[str, float]] = []
     why: dict[int, str] = {}
     for (params, tokens), grid in runs.groupby(["params", "tokens"]):
         near = grid[grid["loss"] <= grid["loss"].min() * (1 + NEAR_BEST)]
@@ -134,7 +151,8 @@ def best_settings(runs: pd.DataFrame) -> Selected:
         why |= dict.fromkeys(
             grid.index.difference(near.index), f"its loss is over {NEAR_BEST:.2%} above its grid's best"
         )
-        points.append(np.exp(np.log(near[["params", "tokens", "flops", "loss", "learning_rate", "batch"]]).mean()))
+        middle = np.exp(np.log(near[["flops", "loss", "learning_rate", "batch"]]).mean())
+        points.append({"params": params, "tokens": tokens, **middle})
     return _points(points, reasons, why)
 
 
@@ -182,7 +200,7 @@ def isoflop_minima(smooth: Callable, runs: pd.DataFrame) -> Selected:
         if lowest in (0, 1):
             side, size = ("largest", sizes.max() * 2) if lowest else ("smallest", sizes.min() / 2)
             advice = f"add a run of about {format_count(size)} parameters"
-            why |= dict.fromkeys(rows, f"{name} has its minimum at its {side} size, the edge: {advice}")
+            why |= dict.fromkeys(rows, f"{name} has its minimum at the edge (its {side} size): {advice}")
             continue
         best = grid[loss_at(grid).argmin()]
         # From the runs themselves, so that the point obeys the table's count of FLOPs.

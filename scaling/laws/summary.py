@@ -20,22 +20,14 @@ def describe_method(fit: Fit) -> str:
     law = fit.model.law
     text = f"Fitted to {len(fit.points)} {law.point}"
     text += ", with most weight on the large and efficient ones." if law.weights == "frontier" else "."
-    if len(fit.candidates) == 1:
-        return f"{text} They are too few for a law with more coefficients."
-    if fit.candidates:
-        scores = ", ".join(
-            f"{each.law} "
-            + (
-                "ruled out"
-                if each.ruled_out
-                else "allowed"
-                if each.backtest_error is None
-                else f"{each.backtest_error:.2%}"
-            )
+    if len({each.law for each in fit.candidates}) == 1:
+        text += " They are too few for a law with more coefficients."
+    if fit.candidates and fit.backtests:
+        scores = "; ".join(
+            f"{each.law}, {each.weights} weights: {'ruled out' if each.ruled_out else f'{each.backtest_error:.2%}'}"
             for each in fit.candidates
         )
-        rule = "has the smallest backtest error" if fit.backtests else "is the simplest"
-        return f"{text} Of the laws that the runs allow, {fit.law} {rule} ({scores})."
+        text += f" Of the methods that the runs allow, this has the smallest error over all backtests ({scores})."
     return text
 
 
@@ -63,9 +55,9 @@ def describe_columns(fit: Fit) -> str:
 
 
 def coefficient_rows(fit: Fit) -> list[tuple[str, str, str]]:
-    return [
-        (name, number(value), " to ".join(map(number, fit.intervals[name]))) for name, value in fit.coefficients.items()
-    ]
+    values = {name: (value, *fit.intervals[name]) for name, value in fit.coefficients.items()}
+    values |= {"a (best N ~ C^a)": fit.size_exponent} if fit.size_exponent else {}
+    return [(name, number(value), f"{number(low)} to {number(high)}") for name, (value, low, high) in values.items()]
 
 
 def _aligned(rows: list[tuple[str, str, str]]) -> list[str]:

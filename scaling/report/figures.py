@@ -165,15 +165,17 @@ def _draw_law(plot: Plot, model: Model, scales: Scales, reach: float) -> None:
     axes = plot.panel(scales.label(column), scales.label(target))
     low, high = points[column].min(), points[column].max()
     x = np.geomspace(low / 1.1, high, 40) if column == "loss" else np.geomspace(low, high * reach, 40)
-    groups = points.groupby(others[0]) if others else [(0, points)]
-    for i, (size, group) in enumerate(groups):
-        name, colour = (f"{tick_text(size, '')} parameters", f"C{i}") if others else ("law", LAW_COLOUR)
-        values = model.predict({column: x} | {other: np.full_like(x, size) for other in others})
-        plot.band(axes, name, scales.show(x, column), scales.show(values, target), colour, label=name)
-        shown = scales.show(group[column], column), scales.show(group[target], target)
-        plot.points(axes, f"{name}, points", *shown, color=colour if others else MARK_COLOUR)
-    if others:
-        axes.legend(fontsize=6)
+    shown = scales.show(points[column], column), scales.show(points[target], target)
+    if not others:
+        plot.band(axes, "law", scales.show(x, column), scales.show(model.predict({column: x}), target))
+        plot.points(axes, "points", *shown, color=MARK_COLOUR)
+        return
+    sizes = points[others[0]].to_numpy()
+    shade = plot.shades(axes, sizes, scales.label(others[0]))
+    plot.points(axes, "points", *shown, color=shade(sizes))
+    for size in np.unique(sizes):
+        values = model.predict({column: x, others[0]: np.full_like(x, size)})
+        plot.band(axes, f"law at {tick_text(size, '')}", x, values, shade(size), opacity=0.06)
 
 
 def residuals(fitted: Fit, scales: Scales) -> Plot:

@@ -37,7 +37,7 @@ def _label_ticks(axis: Axis, label: str) -> None:
     low, high = sorted(axis.get_view_interval())
     decades = np.log10(high / low)
     if decades < 0.7:
-        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(ticker.MaxNLocator(4 if "FLOPs" in label else 7, steps=[1, 2, 5, 10]))
     else:
         subs = (1, 2, 5) if decades < 1.4 else (1, 3) if decades < 2.3 else (1,)
         axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=6))
@@ -55,13 +55,14 @@ class Plot:
     def __init__(self, name: str, caption: str, panels: int = 1) -> None:
         self.name, self.caption, self.wide = name, caption, panels > 2
         self.figure = Figure(
-            figsize=(5.4, 3.6) if panels == 1 else (2.9 * panels + 0.3, 3.0 if self.wide else 3.6), layout="constrained"
+            figsize=(5.4, 3.6) if panels == 1 else (9.0, 3.0) if self.wide else (6.6, 3.6), layout="constrained"
         )
         self._series: list[pd.DataFrame] = []
-        self._panels = panels
+        places = self.figure.add_gridspec(1, panels)
+        self._places = (places[i] for i in range(panels))
 
     def panel(self, x: str, y: str, log_y: bool = True) -> Axes:
-        axes = self.figure.add_subplot(1, self._panels, len(self.figure.axes) + 1)
+        axes = self.figure.add_subplot(next(self._places))
         axes.set(xlabel=x, ylabel=y, xscale="log", yscale="log" if log_y else "linear")
         return axes
 
@@ -79,10 +80,19 @@ class Plot:
         axes.plot(x, y, **looks)
         self.record(axes, series, x=x, y=y)
 
-    def band(self, axes: Axes, series: str, x: ArrayLike, values: Any, colour: Any = LAW_COLOUR, **looks: Any) -> None:
+    def band(
+        self,
+        axes: Axes,
+        series: str,
+        x: ArrayLike,
+        values: Any,
+        colour: Any = LAW_COLOUR,
+        opacity: float = 0.15,
+        **looks: Any,
+    ) -> None:
         """`values` holds the line, then the low and the high end of its interval."""
         y, low, high = values
-        axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(x, low, high, color=colour, alpha=opacity, linewidth=0)
         axes.plot(x, y, color=colour, **looks)
         self.record(axes, series, x=x, y=y, low=low, high=high)
 

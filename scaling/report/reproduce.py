@@ -60,15 +60,14 @@ def _chinchilla(path: str) -> Result:
     runs["outlier"] = np.where(runs["loss"] > 3.42, "yes", "no")
     law = fit(runs, "chinchilla", where={"outlier": "no"})
     minima = fit(runs, "isoflop", where={"outlier": "no"})
-    draws, best = law.model.coefficients(law.model.draws), law.coefficients
-    exponents = np.quantile(draws["beta"] / (draws["alpha"] + draws["beta"]), [0.05, 0.95]).tolist()
-    exponent = best["beta"] / (best["alpha"] + best["beta"])
+    assert law.size_exponent is not None
+    exponent, low, high = law.size_exponent
     refit = {"E": 1.8172, "A": 477.8, "B": 2144, "alpha": 0.3473, "beta": 0.3672}
     printed = {"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.34, "beta": 0.28}
     published = [
         *_coefficients(law, refit, " (Besiroglu et al.'s method)"),
         *_coefficients(law, printed, " (Hoffmann et al.)"),
-        _beside("a, parametric (Hoffmann et al.)", 0.46, exponent, (exponents[0], exponents[1])),
+        _beside("a, parametric (Hoffmann et al.)", 0.46, exponent, (low, high)),
         *_coefficients(minima, {"a": 0.49}, ", IsoFLOP (Hoffmann et al.)"),
     ]
     remark = (

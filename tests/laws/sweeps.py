@@ -1,5 +1,7 @@
 """Simulated sweeps whose true law is known. The formulas here are written apart from the package's."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 
@@ -52,3 +54,16 @@ def study(budgets=(2e10, 8e10, 3e11), sizes=5, noise=0.003, seed=0):
             seen = np.linspace(0, tokens, 100)
             curves[name] = pd.DataFrame({"step": seen // 1024, "tokens": seen, "loss": tiny_loss(params, seen + 1e4)})
     return pd.DataFrame(rows), curves
+
+
+def grid(**axes):
+    return pd.DataFrame(itertools.product(*axes.values()), columns=list(axes))
+
+
+def tuning_grid():
+    table = grid(
+        N=[1e8, 3e8, 1e9], D=[4e9, 2e10, 1e11], lr=2 ** np.arange(-13, -5, 0.5), bs=2 ** np.arange(15, 23, 0.5)
+    )
+    rate, batch = 1.79 * table["N"] ** -0.713 * table["D"] ** 0.307, 0.58 * table["D"] ** 0.571
+    penalty = 1 + 0.004 * (np.log(table["lr"] / rate) ** 2 + np.log(table["bs"] / batch) ** 2)
+    return table.assign(loss=true_loss(table["N"], table["D"]) * penalty)
