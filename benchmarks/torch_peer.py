@@ -47,7 +47,7 @@ class Stock(nn.Module):
 
         super().__init__()
         sizes = {"n_layer": shape.layers, "n_embd": shape.width, "n_head": shape.heads, "n_positions": shape.context}
-        no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
         config = GPT2Config(vocab_size=shape.vocab, activation_function="gelu_pytorch_tanh", **sizes, **no_dropout)
         self.model = GPT2LMHeadModel(config)
 

@@ -51,7 +51,7 @@ def flops_per_token(model: ModelConfig) -> float:
 def activation_bytes(model: ModelConfig, remat: str, itemsize: int, tensor: int) -> int:
     """An estimate of what a device keeps of one sequence for the backward pass, with fused attention."""
     products = (_projected_width(model) - 2 * model.width) // tensor + 2 * model.width
-    whole_block = 2 * products + 2 * model.width
+    whole_block = products + model.mlp_width // tensor + 4 * model.width
     kept = {"none": whole_block, "matmuls": products, "full": model.width}[remat]
     # One block is always live in full, along with its gradients.
     return model.context * itemsize * (model.layers * kept + 2 * whole_block)

@@ -7,7 +7,7 @@ import platform
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,11 @@ class Backend:
     def dtype(self) -> jnp.dtype:
         """Of activations. A CPU has no bfloat16 arithmetic outside its matrix products."""
         return jnp.dtype("float32" if self.platform == "cpu" else self.precision)
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        # On an H100, cuBLAS alone is a little faster than a choice among Triton's products, and compiles sooner.
+        return {"xla_gpu_enable_triton_gemm": False} if self.platform == "gpu" else None
 
     def products(self) -> contextlib.AbstractContextManager[None]:
         """Sets how float32 arrays are multiplied. Left alone, GPUs and TPUs silently round them."""

@@ -94,7 +94,8 @@ def _layouts(
                 activations = size * activation_bytes(model, remat, machine.itemsize, tensor)
                 # The summed gradients, one micro-batch's, and the weights in the working precision.
                 working = 5 * params // 2 + activations + loss
-                unroll = machine.platform != "tpu" and fsdp == 1 and remat == "none"
+                # Unrolled layers would all gather their weights at once under FSDP.
+                unroll = machine.platform != "tpu" and fsdp == 1
                 yield Layout((data, fsdp, tensor), size, -(-share // size), remat, unroll, params + moments, working)
 
 

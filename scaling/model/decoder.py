@@ -25,6 +25,22 @@ _REMAT_POLICIES = {
 }
 
 
+def _normalize(x: Array, gain: Array, bias: Array | None, eps: float) -> Array:
+    """LayerNorm with a bias, and RMSNorm without. Both moments come from one pass over `x`."""
+    y = x.astype(jnp.float32)
+    variance = jnp.square(y).mean(-1, keepdims=True)
+    if bias is not None:
+        mean = y.mean(-1, keepdims=True)
+        y, variance = y - mean, jnp.maximum(0, variance - mean**2)
+    y = y * jax.lax.rsqrt(variance + eps) * gain
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+@jax.checkpoint  # computing it again is cheaper than keeping its intermediates, the widest arrays of a block
+def _activate(up: Array, gate: Array | None) -> Array:
+    return jax.nn.gelu(up, approximate=True) if gate is None else up * jax.nn.silu(gate)
+
+
 class _Layer(nn.Module):
     config: ModelConfig
     backend: Backend
@@ -38,15 +54,9 @@ class _Layer(nn.Module):
         return self.param(name, nn.with_logical_partitioning(draw, tuple(axes)), shape)
 
     def norm(self, name: str, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
-        features = x.shape[-1:]
-        y = x.astype(jnp.float32)
-        if self.config.norm == "layer":
-            y = y - y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.norm_eps)
-        y = y * self.weight(f"{name}_gain", features, [None], mean=1)
-        if self.config.norm == "layer":
-            y = y + self.weight(f"{name}_bias", features, [None])
-        return y.astype(x.dtype)
+        gain = self.weight(f"{name}_gain", x.shape[-1:], [None], mean=1)
+        bias = self.weight(f"{name}_bias", x.shape[-1:], [None]) if self.config.norm == "layer" else None
+        return _normalize(x, gain, bias, self.config.norm_eps)
 
 
 class Block(_Layer):
@@ -86,11 +96,9 @@ class Block(_Layer):
 
     def mlp(self, x: Stream) -> Stream:
         config = self.config
-        hidden = self.linear("up", x, config.mlp_width, ["embed", "mlp"])
-        if config.mlp == "swiglu":
-            hidden = hidden * jax.nn.silu(self.linear("gate", x, config.mlp_width, ["embed", "mlp"]))
-        else:
-            hidden = jax.nn.gelu(hidden, approximate=True)
+        up = self.linear("up", x, config.mlp_width, ["embed", "mlp"])
+        gate = self.linear("gate", x, config.mlp_width, ["embed", "mlp"]) if config.mlp == "swiglu" else None
+        hidden = _activate(up, gate)
         return self.linear("down", hidden, config.width, ["mlp", "embed"])
 
     @nn.compact
@@ -162,6 +170,10 @@ class Model:
     def hidden(self, params: Params, tokens: Int[Array, "batch time"]) -> Stream:
         """The states that the output head reads."""
         return self._decoder.apply({"params": unflatten_dict(params, sep=".")}, tokens)  # type: ignore[return-value]
+
+    def for_compute(self, params: Params) -> Params:
+        """With the blocks' matrices rounded to the working precision, which need happen only once a step."""
+        return {name: x.astype(self.backend.dtype) if x.ndim == 3 else x for name, x in params.items()}
 
     def head(self, params: Params) -> Float[Array, "vocab width"]:
         return params["embedding" if self.config.tied else "head"]

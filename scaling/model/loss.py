@@ -44,19 +44,25 @@ def _scan_chunks(
 
     def chunk(head_gradient: Array | None, inputs: tuple[Array, Array]) -> tuple[Array | None, tuple]:
         states, wanted = inputs
-        logits = constrain(jnp.einsum("srw,vw->srv", states, padded), "batch", None, "vocab").astype(jnp.float32)
+        logits = constrain(jnp.einsum("srw,vw->srv", states, padded), "batch", None, "vocab")
+        scored, index = wanted != UNSCORED, jnp.maximum(wanted, 0)[..., None]
+        right = jnp.take_along_axis(logits, index, -1, mode="promise_in_bounds").astype(jnp.float32)
+        logits = logits.astype(jnp.float32)
         if len(classes) > vocab:
             logits = jnp.where(classes < vocab, logits, -jnp.inf)
-        is_target, scored = classes == wanted[..., None], wanted != UNSCORED
         top = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - top)
         total = weights.sum(-1, keepdims=True)
-        losses = jnp.where(scored, (jnp.log(total) + top)[..., 0] - jnp.where(is_target, logits, 0).sum(-1), 0)
+        losses = jnp.where(scored, (jnp.log(total) + top - right)[..., 0], 0)
         if head_gradient is None:
             return None, (losses, None)
-        slope = (weights * (scored[..., None] / total) - is_target).astype(states.dtype)
-        head_gradient += jnp.einsum("srv,srw->svw", slope, states, preferred_element_type=jnp.float32)
-        return head_gradient, (losses, jnp.einsum("srv,vw->srw", slope, padded))
+        # The logits' gradient is `slope * scale`. Scaling the thin side of each product saves a pass over the logits.
+        scale, dtype = scored[..., None] / total, states.dtype
+        at_target = (jnp.exp(right - top) - total).astype(dtype)
+        slope = jnp.put_along_axis(weights.astype(dtype), index, at_target, -1, inplace=False, mode="promise_in_bounds")
+        scaled = (states * scale).astype(dtype)
+        head_gradient += jnp.einsum("srv,srw->svw", slope, scaled, preferred_element_type=jnp.float32)
+        return head_gradient, (losses, (jnp.einsum("srv,vw->srw", slope, padded) * scale).astype(dtype))
 
     rows = loss_rows(vocab, backend.platform)
     chunks = _into_chunks(hidden, rows, 0), _into_chunks(targets, rows, UNSCORED)

@@ -53,7 +53,7 @@ class Trainer:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), self.model.backend.products():
                 return function(*arguments)
 
-        return jax.jit(on_mesh, **options)
+        return jax.jit(on_mesh, compiler_options=self.model.backend.compiler_options, **options)
 
     def _init(self, seed: Int[Array, ""]) -> State:
         params = self.model.init(jax.random.key(seed))
@@ -61,14 +61,14 @@ class Trainer:
 
     def _gradients(self, params: Params, batch: Batch) -> tuple[Float[Array, ""], Params]:
         """The mean loss over the whole batch's scored tokens, however they fall into micro-batches."""
-        model = self.model
+        model, rounded = self.model, self.model.for_compute(params)
         scored = jnp.maximum(1, (batch[:, :, 1] != UNSCORED).sum())
 
         def share(params: Params, rows: Int[Array, "rows 2 time"]) -> Float[Array, ""]:
             return summed_loss(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend) / scored
 
         def accumulate(total: tuple[Array, Params], rows: Array) -> tuple[tuple[Array, Params], None]:
-            loss, gradients = jax.tree.map(jnp.add, total, jax.value_and_grad(share)(params, rows))
+            loss, gradients = jax.tree.map(jnp.add, total, jax.value_and_grad(share)(rounded, rows))
             return (loss, jax.lax.with_sharding_constraint(gradients, self._shardings.params)), None
 
         return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch)[0]
