@@ -22,6 +22,7 @@ class Tokenizer(abc.ABC):
     file_name: str
     vocab: int
     separator: int  # stands before each document; no text encodes to it
+    special_as_text = True  # a literal "<|endoftext|>" is text, as it must be in a corpus
 
     def __init__(self, content: bytes) -> None:
         self.content = content
@@ -72,14 +73,14 @@ class SentencePiece(Tokenizer):
 class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, special_as_text: bool = True) -> None:
         import tokenizers
 
         super().__init__(content)
         self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True  # a literal "<|endoftext|>" is text
+        self._tokenizer.encode_special_tokens = self.special_as_text = special_as_text
         ids = self._tokenizer.get_vocab()
         self.vocab = max(ids.values()) + 1
         self.separator = next((ids[name] for name in _END_TOKENS if name in ids), -1)
@@ -90,6 +91,18 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False)
+
+    def token(self, name: str) -> int | None:
+        return self._tokenizer.token_to_id(name)
+
+    def name(self, token: int) -> str | None:
+        return self._tokenizer.id_to_token(token)
+
+    @property
+    def opening(self) -> list[int]:
+        """The special tokens that the file asks for before every text, as Llama's does."""
+        encoding = self._tokenizer.encode("a")
+        return encoding.ids[: encoding.special_tokens_mask.index(0)]
 
 
 def find_tokenizer(path: str) -> str:

@@ -1,17 +1,27 @@
 """Causal attention, through the fastest kernel that each back end has, and rotary positions."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from scaling.backend import Backend
 from scaling.mesh import per_shard
 
 Queries = Float[Array, "batch time heads head_dim"]
 Keys = Float[Array, "batch time kv_heads head_dim"]
+# A layer's keys and values.
+Cache = tuple[Float[Array, "batch kv_heads slots head_dim"], Float[Array, "batch kv_heads slots head_dim"]]
+
+
+class Past(NamedTuple):
+    """What new tokens attend to. The mask alone says which tokens form a sequence, so a row may hold a whole tree."""
+
+    cache: Cache
+    visible: Bool[Array, "batch time slots+time"]  # the cache, then the new tokens; a sequence's are in its order
 
 
 def rotate(x: Queries, positions: Int[Array, "#batch time"], base: float) -> Queries:
@@ -40,6 +50,21 @@ def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, w
     else:
         kernel = xla_attention
     return per_shard(functools.partial(kernel, window=window), ["batch", None, "heads", None], query, key, value)
+
+
+def cached_attention(query: Queries, new: Cache, past: Past, window: Int[Array, ""] | None) -> Queries:
+    batch, time, heads, head_dim = query.shape
+    (_, kv_heads, slots, _), visible = past.cache[0].shape, past.visible
+    if window is not None:
+        visible &= jax.lax.cumsum(visible.astype(jnp.int32), 2, reverse=True) <= window
+    # The heads that share keys are more rows of one product, so the cache is read once and never copied.
+    query = (query * head_dim**-0.5).swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)
+    keys = (past.cache[0], new[0])
+    scores = [jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32) for key in keys]
+    visible = jnp.tile(visible, (1, heads // kv_heads, 1))[:, None]
+    weights = jax.nn.softmax(jnp.where(visible, jnp.concatenate(scores, -1), -jnp.inf)).astype(query.dtype)
+    mixed = weights[..., :slots] @ past.cache[1] + weights[..., slots:] @ new[1]
+    return mixed.reshape(batch, heads, time, head_dim).swapaxes(1, 2)
 
 
 def cudnn_attention(query: Queries, key: Keys, value: Keys, window: int | None) -> Queries:

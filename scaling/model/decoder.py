@@ -14,10 +14,11 @@ from jaxtyping import Array, Float, Int
 from scaling.backend import Backend
 from scaling.config import ModelConfig
 from scaling.mesh import Axes, constrain
-from scaling.model.attention import causal_attention, rotate
+from scaling.model.attention import Cache, Past, cached_attention, causal_attention, rotate
 
 Params = dict[str, Array]
 Stream = Float[Array, "batch time width"]
+Positions = Int[Array, "#batch time"]
 
 _REMAT_POLICIES = {
     "matmuls": jax.checkpoint_policies.save_only_these_names("matmul"),
@@ -41,6 +42,13 @@ def _activate(up: Array, gate: Array | None) -> Array:
     return jax.nn.gelu(up, approximate=True) if gate is None else up * jax.nn.silu(gate)
 
 
+def _times_transposed(x: Float[Array, "rows inputs"], weight: Array, dtype: jnp.dtype, backend: Backend) -> Array:
+    if backend.platform == "cpu" and len(x) <= 32:
+        # XLA repacks a product's right side. With few rows it is up to twice as fast to stream the weights on the left.
+        return jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", weight, x, preferred_element_type=dtype)).T
+    return jnp.einsum("ri,oi->ro", x, weight, preferred_element_type=dtype)
+
+
 class _Layer(nn.Module):
     config: ModelConfig
     backend: Backend
@@ -60,6 +68,8 @@ class _Layer(nn.Module):
 
 
 class Block(_Layer):
+    transposed: bool = False  # the matrices are [outputs, inputs], as `Model.layer` gives them
+
     def linear(self, name: str, x: Float[Array, "batch time inputs"], outputs: int, axes: Axes) -> Array:
         config, (batch, time, inputs) = self.config, x.shape
         writes_to_stream = axes[1] == "embed"
@@ -69,14 +79,17 @@ class Block(_Layer):
             "fan_in": 0 if writes_to_stream else inputs**-0.5,
         }[config.init]
         # Two-dimensional products are the ones that every back end does fastest.
-        y = x.reshape(-1, inputs) @ self.weight(name, (inputs, outputs), axes, std).astype(x.dtype)
+        rows, weight = x.reshape(-1, inputs), self.weight(name, (inputs, outputs), axes, std).astype(x.dtype)
+        y = _times_transposed(rows, weight, x.dtype, self.backend) if self.transposed else rows @ weight
         if config.bias:
             y = y + self.weight(f"{name}_bias", (outputs,), [None]).astype(x.dtype)
         y = constrain(y.reshape(batch, time, outputs), "batch", None, None if writes_to_stream else axes[1])
         return checkpoint_name(y, "matmul")
 
-    def attention(self, x: Stream, positions: Int[Array, "#batch time"], layer: Int[Array, ""]) -> Stream:
-        config, (batch, time, _) = self.config, x.shape
+    def attention(
+        self, x: Stream, positions: Positions, layer: Int[Array, ""], past: Past | None
+    ) -> tuple[Stream, Cache | None]:
+        config, (batch, time, _), new = self.config, x.shape, None
 
         def project(name: str, heads: int) -> Float[Array, "batch time heads head_dim"]:
             return self.linear(name, x, heads * config.head_dim, ["embed", "heads"]).reshape(batch, time, heads, -1)
@@ -88,11 +101,15 @@ class Block(_Layer):
         if config.positions == "rotary":
             query, key = rotate(query, positions, config.rope_base), rotate(key, positions, config.rope_base)
         attend = functools.partial(causal_attention, query, key, value, self.backend)
-        if config.window and config.window < time:
+        if past:
+            new = key.swapaxes(1, 2), value.swapaxes(1, 2)
+            window = jnp.where(layer % 2 == 1, config.window, config.context) if config.window else None
+            mixed = cached_attention(query, new, past, window)
+        elif config.window and config.window < time:
             mixed = jax.lax.cond(layer % 2 == 1, lambda: attend(config.window), lambda: attend(None))
         else:
             mixed = attend(None)
-        return self.linear("attention_out", mixed.reshape(batch, time, -1), config.width, ["heads", "embed"])
+        return self.linear("attention_out", mixed.reshape(batch, time, -1), config.width, ["heads", "embed"]), new
 
     def mlp(self, x: Stream) -> Stream:
         config = self.config
@@ -102,31 +119,42 @@ class Block(_Layer):
         return self.linear("down", hidden, config.width, ["mlp", "embed"])
 
     @nn.compact
-    def __call__(self, x: Stream, positions: Int[Array, "#batch time"], layer: Int[Array, ""]) -> tuple[Stream, None]:
+    def __call__(
+        self, x: Stream, positions: Positions, layer: Int[Array, ""], past: Past | None = None
+    ) -> tuple[Stream, Cache | None]:
         if self.config.norm_first:
-            x = x + self.attention(self.norm("attention_norm", x), positions, layer)
-            return x + self.mlp(self.norm("mlp_norm", x)), None
-        x = self.norm("attention_norm", x + self.attention(x, positions, layer))
-        return self.norm("mlp_norm", x + self.mlp(x)), None
+            attended, new = self.attention(self.norm("attention_norm", x), positions, layer, past)
+            x = x + attended
+            return x + self.mlp(self.norm("mlp_norm", x)), new
+        attended, new = self.attention(x, positions, layer, past)
+        x = self.norm("attention_norm", x + attended)
+        return self.norm("mlp_norm", x + self.mlp(x)), new
 
 
 class Decoder(_Layer):
     remat: str
     unroll: bool
 
-    @nn.compact
-    def __call__(self, tokens: Int[Array, "batch time"]) -> Stream:
+    def embed(self, tokens: Int[Array, "batch time"], positions: Positions) -> Stream:
         config = self.config
         table, fan_in = (config.vocab, config.width), config.init == "fan_in"
         # A tied table is the head too, where unit entries would give huge logits.
         std = (1 / config.width if config.tied else 1) if fan_in else 0.02
-        positions = jnp.arange(tokens.shape[1])[None]
         x = self.weight("embedding", table, ["vocab", "embed"], std)[tokens]
         if config.positions == "learned":
             std = 0.01 if config.init == "gpt2" else std
             x = x + self.weight("positions", (config.context, config.width), [None, "embed"], std)[positions]
         if not config.tied:
             self.weight("head", table, ["vocab", "embed"], 0 if fan_in else 0.02)
+        return constrain(x.astype(self.backend.dtype), "batch", None, None)
+
+    def finish(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return self.norm("final_norm", x) if self.config.norm_first else x
+
+    @nn.compact
+    def __call__(self, tokens: Int[Array, "batch time"]) -> Stream:
+        config, positions = self.config, jnp.arange(tokens.shape[1])[None]
+        x = self.embed(tokens, positions)
         block = Block
         if self.remat != "none":
             block = nn.remat(Block, policy=_REMAT_POLICIES[self.remat], prevent_cse=self.unroll)
@@ -139,9 +167,8 @@ class Decoder(_Layer):
             metadata_params={nn.PARTITION_NAME: "layer"},
             check_constancy_invariants=False,
         )(config, self.backend, name="blocks")
-        x = constrain(x.astype(self.backend.dtype), "batch", None, None)
         x, _ = blocks(x, positions, jnp.arange(config.layers))
-        return self.norm("final_norm", x) if config.norm_first else x
+        return self.finish(x)
 
 
 @dataclass(frozen=True)
@@ -177,3 +204,27 @@ class Model:
 
     def head(self, params: Params) -> Float[Array, "vocab width"]:
         return params["embedding" if self.config.tied else "head"]
+
+    # Inference takes the same decoder in three steps, `embed`, `block` and `logits`, so that one block is compiled
+    # for all layers and no weight is sliced out of its stack at each token.
+
+    def layer(self, params: Params, index: Int[Array, ""]) -> Params:
+        """One block's parameters, as `block` takes them."""
+        stacked = {name: x for name, x in self.for_compute(params).items() if name.startswith("blocks.")}
+        return {name.removeprefix("blocks."): x[index].T for name, x in stacked.items()}
+
+    def embed(self, params: Params, tokens: Int[Array, "batch time"], positions: Positions) -> Stream:
+        return self._decoder.apply({"params": params}, tokens, positions, method="embed")  # type: ignore[return-value]
+
+    def block(
+        self, layer: Params, index: Int[Array, ""], x: Stream, positions: Positions, past: Past
+    ) -> tuple[Stream, Cache]:
+        """Also gives the new tokens' keys and values. Which of them to keep, and where, is up to the caller."""
+        block = Block(self.config, self.backend, transposed=True)
+        return block.apply({"params": layer}, x, positions, index, past)  # type: ignore[return-value]
+
+    def logits(self, params: Params, x: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
+        """In float32, from the last block's output."""
+        hidden: Array = self._decoder.apply({"params": params}, x, method="finish")  # type: ignore[assignment]
+        logits = _times_transposed(hidden, self.head(params).astype(x.dtype), jnp.dtype("float32"), self.backend)
+        return constrain(logits, "batch", "vocab")

@@ -1,0 +1,12 @@
+# GPT-3's two-digit multiplication (Brown et al., 2020). `acc` asks only that the answer's own tokens come first.
+data:
+  tfds: gpt3/two_digit_multiplication
+  tfds_splits: {validation: test}
+  folder: arithmetic_two_digit_multiplication
+shots_from: validation
+prompt: "{{context|trim}}"
+target: "{{completion|trim}}"
+replace: [['\n\n', '\n'], ['Q:', 'Question:'], ['A:', 'Answer:']]
+max_tokens: 16
+ignore: ['\.$', ',']
+metrics: [acc, exact_match]

@@ -1,0 +1,7 @@
+# CommitmentBank (de Marneffe et al., 2019): whether a speaker holds a clause to be true.
+data: {tfds: super_glue/cb}
+prompt: "{{premise}}\nQuestion: {{hypothesis}}. True, False, or Neither?\nAnswer:"
+choices: [True, False, Neither]
+label: "{{label}}"
+labels: [entailment, contradiction, neutral]
+metrics: [acc, f1]

@@ -1,0 +1,6 @@
+# Any text. `--stride` sets how many tokens each window scores.
+data:
+  origin: a text file, or a table with a document in each row's `text`
+split: test
+text: "{{text}}"
+metrics: [perplexity, bits_per_byte]

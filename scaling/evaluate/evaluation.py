@@ -1,0 +1,261 @@
+"""One task on any model: its items are scored in blocks, and each block is saved, so that a rerun resumes."""
+
+import functools
+import hashlib
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+
+from scaling import hosts, provenance, storage
+from scaling.config import Seed
+from scaling.errors import InputError
+from scaling.evaluate.items import Document, Item, to_documents, to_item
+from scaling.evaluate.metrics import METRICS, Record, estimate
+from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
+from scaling.evaluate.rows import Dataset
+from scaling.evaluate.task import Task
+from scaling.inference import LanguageModel, Span, Strategy
+from scaling.inference.scoring import score_spans, windows
+from scaling.progress import progress_bar
+from scaling.settings import Count, OneOrMany, Settings, Whole, digest_of
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_BLOCK_ITEMS, _BLOCK_TOKENS = 256, 2**15  # on one CPU, about a minute of a small model's work
+Advance = Callable[[float], None]
+
+
+class Protocol(Settings):
+    """How a task is put to a model."""
+
+    shots: Annotated[
+        tuple[Annotated[Whole, pydantic.Field(le=10_000)], ...], OneOrMany, pydantic.Field(min_length=1)
+    ] = (0,)
+    seeds: Annotated[tuple[Seed, ...], OneOrMany, pydantic.Field(min_length=1)] = (1234,)  # lm-evaluation-harness's
+    fixed_shots: bool = False
+    limit: Count | None = None  # the first items only
+    stride: Count | None = None  # tokens scored in each window of a text; by default, the whole context
+    description: str | None = None  # instead of the task's; empty for none
+    split: Annotated[str, pydantic.Field(min_length=1)] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    step: int | None
+    params: int
+    task: str
+    split: str
+    shots: int
+    metrics: dict[str, float]
+    stderr: dict[str, float | None]
+    chance: dict[str, float]
+    items: int
+    shots_used: float  # the mean, after those that did not fit the context
+    shortened: int  # prompts that lost shots
+    cut: int  # prompts that lost tokens too
+    shots_from: str | None
+    seeds: list[int]
+    saved: list[str]  # for each seed, the folder with the items' prompts and results
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@functools.cache
+def _code_digest() -> str:
+    patterns = ("model/*.py", "inference/*.py", "evaluate/*.py", "data/tokenizer.py", "backend.py")
+    files = sorted(path for pattern in patterns for path in provenance.PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _resume(
+    folder: str, about: Record, count: int, block: int, work: Callable[[slice, Advance], list[Record]]
+) -> list[Record]:
+    def read() -> list[Record]:
+        storage.write_json(storage.join(folder, "evaluation.json"), about)
+        records: list[Record] = []
+        while storage.exists(path := storage.join(folder, f"items-{len(records):06}.jsonl")):
+            try:
+                records += [json.loads(line) for line in storage.read_bytes(path).splitlines() or [b""]]
+            except ValueError:
+                raise InputError(f"{path} is damaged; remove it, and its items are scored again") from None
+        return records
+
+    records = hosts.from_leader(read)
+    with progress_bar(f"{about['task']}, {about['shots']} shots", count, "items", len(records)) as progress:
+        while (start := len(records)) < count:
+            records += work(slice(start, start + block), progress.advance)
+            lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records[start:])
+            path = storage.join(folder, f"items-{start:06}.jsonl")
+            hosts.from_leader(functools.partial(storage.write_bytes, path, lines.encode()))
+    return records
+
+
+def _matches(task: Task, generation: str, answers: Sequence[str]) -> bool:
+    def plain(text: str) -> str:
+        text = functools.reduce(lambda text, pattern: re.sub(pattern, "", text), task.ignore, text.strip())
+        return text.lower() if task.ignore_case else text
+
+    return plain(generation) in map(plain, answers)
+
+
+def _answer(
+    model: LanguageModel, task: Task, items: Sequence[Item], prompts: list[Prompt], advance: Advance
+) -> list[Record]:
+    spans = [span for prompt in prompts for span in prompt.spans]
+    share = 0.5 if task.generates else 1
+    scores = iter(score_spans(model.runner, spans, lambda done: advance(done * share * len(items) / len(spans))))
+    records = []
+    for item, prompt in zip(items, prompts, strict=True):
+        logprobs, is_greedy = zip(*itertools.islice(scores, len(prompt.spans)), strict=True)
+        records.append(
+            {
+                "row": item.row,
+                "prompt": prompt.texts[0] if len(set(prompt.texts)) == 1 else prompt.texts,
+                "answers": item.answers,
+                "label": item.label,
+                "logprobs": logprobs,
+                "is_greedy": is_greedy,
+                "tokens": [len(span.tokens) - span.start for span in prompt.spans],
+                "vocab": model.config.vocab,
+                "shots": prompt.shots,
+                "cut": prompt.cut,
+            }
+        )
+    if task.generates:
+        whole = model.vocabulary.prompts([prompt.texts[0] for prompt in prompts])
+        # The prompt may end in whitespace, which scoring counted as the answer's.
+        fitted = [tokens[prompt.cut :][-model.config.context :] for tokens, prompt in zip(whole, prompts, strict=True)]
+        strategy = Strategy(max_tokens=task.max_tokens, stop=task.stop)
+        written = model.continue_tokens(fitted, strategy, lambda done: advance(done * share))
+        for record, new in zip(records, written, strict=True):
+            record |= {
+                "generation": new.text,
+                "finish": new.finish,
+                "matches": _matches(task, new.text, record["answers"]),
+            }
+    return records
+
+
+def _windows(model: LanguageModel, documents: Sequence[Document], stride: int) -> list[tuple[Record, Span]]:
+    """Each window has the share of its document's bytes and words that it has of the tokens."""
+    found = []
+    spans = model.vocabulary.documents([document.text for document in documents])
+    for number, (document, span) in enumerate(zip(documents, spans, strict=True)):
+        if len(span.tokens) == span.start:
+            raise InputError(f"the text in row {document.row} has no token to score")
+        for window in windows(span, model.config.context, stride):
+            tokens = len(window.tokens) - window.start
+            share = tokens / (len(span.tokens) - span.start)
+            counts = {"tokens": tokens, "bytes": share * document.bytes, "words": share * document.words}
+            found.append(({"row": document.row, "document": number, **counts, "vocab": model.config.vocab}, window))
+    return found
+
+
+class Evaluation:
+    """Reads and checks all of the task's data when it is made, so that no fault waits for a model's hour of work."""
+
+    def __init__(self, task: Task, protocol: Protocol, data: str | None = None) -> None:
+        changes = {"split": protocol.split, "description": protocol.description}
+        self.task = task = task.model_copy(update={key: value for key, value in changes.items() if value is not None})
+        self.protocol, dataset = protocol, Dataset.find(task, data)
+        self.shots = [0] if task.text else list(dict.fromkeys(protocol.shots))
+        rows = list(dataset.rows(task.split))
+        if not rows:
+            raise InputError(f"the split {task.split} of {dataset.place} is empty")
+        self.documents = list(to_documents(task, rows))[: protocol.limit] if task.text else []
+        items = [] if task.text else [to_item(task, row) for row in rows]
+        if {"f1", "mcc"} & set(task.metrics):
+            for row, item in zip(rows, items, strict=True):
+                if len(item.answers) != len(items[0].answers):
+                    raise InputError(f"{row.where}: f1 and mcc need the same number of choices in every row")
+        self.items, pool, self.shots_from = items[: protocol.limit], items, task.split
+        if any(self.shots) and task.shots_from != task.split:
+            if dataset.has(task.shots_from):
+                pool, self.shots_from = [to_item(task, row) for row in dataset.rows(task.shots_from)], task.shots_from
+            else:
+                log.info("%s has no %s split, so each item's shots are other items.", dataset.place, task.shots_from)
+        self.drawn = {
+            (count, seed): list(draw_shots(self.items, pool, count, seed, protocol.fixed_shots, pool is items))
+            for count in self.shots
+            for seed in self._seeds(count)
+        }
+
+    def _seeds(self, shots: int) -> list[int]:
+        return list(dict.fromkeys(self.protocol.seeds))[: None if shots else 1]
+
+    def _records(self, model: LanguageModel, shots: int, seed: int, out: str) -> tuple[str, list[Record]]:
+        task, context, drawn = self.task, model.config.context, self.drawn[shots, seed]
+        if (stride := task.text and (self.protocol.stride or context)) and stride > context:
+            raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
+        about = {
+            "version": VERSION,
+            "model": model.stored.name,
+            "step": model.stored.step,
+            "task": task.name,
+            "shots": shots,
+            "stride": stride,
+            "precision": model.backend.precision,
+            "settings": task.model_dump(mode="json", exclude={"data"}),
+            "digests": {
+                "model": model.stored.digest,
+                "items": digest_of([self.documents, self.items, drawn]),
+                "code": _code_digest(),
+            },
+        }
+        name = re.sub(r"[^\w.-]+", "_", task.name)
+        folder = hosts.from_leader(lambda: storage.join(out, f"{name}-{shots}-shots-{digest_of(about)[:16]}"))
+        parts = _windows(model, self.documents, int(stride)) if stride else []
+
+        def score_windows(block: slice, advance: Advance) -> list[Record]:
+            scores = score_spans(model.runner, [window for _, window in parts[block]], advance)
+            return [
+                record | {"text": model.tokenizer.decode(window.tokens[window.start :]), "logprob": score.logprob}
+                for (record, window), score in zip(parts[block], scores, strict=True)
+            ]
+
+        def answer(block: slice, advance: Advance) -> list[Record]:
+            prompts = fit_prompts(task, self.items[block], drawn[block], model.vocabulary, context)
+            return _answer(model, task, self.items[block], prompts, advance)
+
+        size = model.mesh.size * (1 if model.backend.platform == "cpu" else 16)
+        if task.text:
+            return folder, _resume(folder, about, len(parts), size * max(1, _BLOCK_TOKENS // context), score_windows)
+        return folder, _resume(folder, about, len(self.items), size * _BLOCK_ITEMS, answer)
+
+    def _result(self, model: LanguageModel, shots: int, out: str) -> Result:
+        task, seeds = self.task, self._seeds(shots)
+        folders, by_seed = zip(*(self._records(model, shots, seed, out) for seed in seeds), strict=True)
+        estimates = {name: estimate(METRICS[task.kind][name], by_seed) for name in task.measured}
+        used, cut = (np.array([[r.get(key, 0) for r in records] for records in by_seed]) for key in ("shots", "cut"))
+        return Result(
+            model=model.stored.name,
+            step=model.stored.step,
+            params=model.parameters,
+            task=task.name,
+            split=task.split,
+            shots=shots,
+            metrics={name: found.value for name, found in estimates.items()},
+            stderr={name: found.stderr for name, found in estimates.items()},
+            chance={name: found.chance for name, found in estimates.items()},
+            items=len(self.documents or self.items),
+            shots_used=float(used.mean()),
+            shortened=int((used < shots).any(0).sum()),
+            cut=int(cut.any(0).sum()),
+            shots_from=self.shots_from if shots else None,
+            seeds=seeds if shots else [],
+            saved=list(folders),
+        )
+
+    def run(self, model: LanguageModel, out: str) -> list[Result]:
+        """A result for each number of shots. Only what `out` does not hold yet is computed."""
+        return [self._result(model, shots, out) for shots in self.shots]

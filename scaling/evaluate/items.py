@@ -1,0 +1,114 @@
+"""Rows become items: a prompt with its answers, or a document."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from scaling.errors import InputError
+from scaling.evaluate.rows import Row
+from scaling.evaluate.task import Task
+from scaling.evaluate.templates import Template
+from scaling.tables import fold
+
+
+class Item(NamedTuple):
+    row: int
+    prompts: list[str]  # one for each answer; they differ only where the choice lies in the prompt
+    answers: list[str]  # the choices; or, without a label, the answers that count as right
+    label: int | None
+
+    @property
+    def solved(self) -> tuple[str, str]:
+        return self.prompts[self.label or 0], self.answers[self.label or 0]
+
+
+class Document(NamedTuple):
+    row: int
+    text: str
+    bytes: int  # this and the words are counted before `replace`
+    words: int
+
+
+def _replace(task: Task, text: str, where: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{where}: the text is not valid Unicode")
+    for pattern, replacement in task.replace:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _fill(sources: Iterable[str], row: Row) -> list[str]:
+    return [text for source in sources for text in Template.of(source).texts(row.fields, row.where)]
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", fold(text))
+
+
+def _find_label(given: str, choices: Sequence[str], names: Sequence[str], where: str) -> int:
+    """A label is one of the task's `labels`, a choice's text, or a choice's number from 0."""
+    if names and len(names) != len(choices):
+        raise InputError(f"{where}: there are {len(names)} `labels` for {len(choices)} choices")
+    label, names = _as_name(given), [_as_name(name) for name in names]
+    if label in names:
+        return names.index(label)
+    readings = set()
+    # Where the data numbers its choices in its own way, no other number may pass for a label.
+    if not (label.isdecimal() and any(name.isdecimal() for name in names)):
+        spelt = [number for number, choice in enumerate(choices) if _as_name(choice) == label]
+        readings = {*([number for number in spelt if choices[number] == given] or spelt)[:1]}
+        readings |= {number for number in range(len(choices)) if label == str(number)}
+    if len(readings) > 1:
+        raise InputError(f"{where}: the label {given!r} could be a choice's text or its number; list the `labels`")
+    if not readings:
+        allowed = (
+            ", ".join(names) if names else f"a number from 0 to {len(choices) - 1}, or one of {list(choices)!r:.200}"
+        )
+        raise InputError(f"{where}: the label {given!r:.60} is outside the choices ({allowed})")
+    return readings.pop()
+
+
+def to_item(task: Task, row: Row) -> Item:
+    prompt, where, label = Template.of(task.prompt or ""), row.where, None
+    choices = _fill(task.choices, row)
+    if task.label:
+        if len(choices) < 2:
+            raise InputError(f"{where}: `choices` must give a list of two or more, not {choices!r:.80}")
+        label = _find_label(Template.of(task.label).text(row.fields, where), choices, _fill(task.labels, row), where)
+    if choices and task.target:
+        each = [row.fields | {"choice": choice} for choice in choices]
+        prompts, answers = (
+            [form.text(fields, where) for fields in each] for form in (prompt, Template.of(task.target[0]))
+        )
+    else:
+        answers = choices or _fill(task.target, row)
+        prompts = [prompt.text(row.fields, where)] * len(answers)
+    cleaned = {text: _replace(task, text, where) for text in {*prompts, *answers}}
+    if not answers or not all(cleaned[answer].strip() for answer in answers):
+        raise InputError(f"{where}: an answer is empty")
+    return Item(row.number, [cleaned[text] for text in prompts], [cleaned[text] for text in answers], label)
+
+
+def _join_lines(template: Template, starts: str, rows: Iterable[Row]) -> Iterator[tuple[Row, str]]:
+    documents: list[tuple[Row, list[str]]] = []
+    last = 0
+    for row in rows:
+        # Empty lines are part of the text, but a table leaves them out; the rows' numbers show where they were.
+        lines = [template.text({}, row.where) for _ in range(last + 1, row.number)]
+        line, last = template.text(row.fields, row.where), row.number
+        if documents:
+            documents[-1][1].extend(lines)
+        if not documents or re.match(starts, line):
+            documents.append((row, []))
+        documents[-1][1].append(line)
+    return ((row, "\n".join(line.removesuffix("\n") for line in lines)) for row, lines in documents)
+
+
+def to_documents(task: Task, rows: Iterable[Row]) -> Iterator[Document]:
+    template = Template.of(task.text or "")
+    if task.starts_document:
+        texts = _join_lines(template, task.starts_document, rows)
+    else:
+        texts = ((row, template.text(row.fields, row.where)) for row in rows)
+    for row, text in texts:
+        yield Document(row.number, _replace(task, text, row.where), len(text.encode()), len(re.split(r"\s+", text)))

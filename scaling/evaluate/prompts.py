@@ -1,0 +1,97 @@
+"""Which shots an item gets, and how its prompt is made to fit a model's context."""
+
+import bisect
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from scaling.errors import InputError
+from scaling.evaluate.items import Item
+from scaling.evaluate.task import Task
+from scaling.inference.scoring import Span
+from scaling.inference.text import Vocabulary
+from scaling.tables import fold
+
+
+def _gives_away(shot: Item, item: Item) -> bool:
+    """The same question, under whatever id, spacing or order of choices."""
+
+    def plain(*texts: str) -> set[str]:
+        return {"".join(fold(text).split()) for text in texts}
+
+    if plain(*shot.prompts) != plain(*item.prompts):
+        return False
+    # Some tasks ask every question in the same words, and only their choices differ.
+    return (
+        item.label is None or plain(*shot.answers) == plain(*item.answers) or plain(*shot.solved) == plain(*item.solved)
+    )
+
+
+def draw_shots(
+    items: Sequence[Item], pool: Sequence[Item], count: int, seed: int, fixed: bool, same_split: bool
+) -> Iterator[list[Item]]:
+    """Each item's shots, which depend only on the items before it. The draws are lm-evaluation-harness's."""
+    stream, size = random.Random(seed), min(len(pool), count + same_split)
+    drawn = stream.sample(pool, size)
+    for number, item in enumerate(items):
+        if number and not fixed:
+            drawn = stream.sample(pool, size)
+        shots = [shot for shot in drawn if not _gives_away(shot, item)][:count]
+        if len(shots) < count:
+            start = random.Random(f"{seed} {0 if fixed else number}").randrange(len(pool))
+            spares = (pool[(start + offset) % len(pool)] for offset in range(len(pool)))
+            usable = (shot for shot in spares if shot not in drawn and not _gives_away(shot, item))
+            shots += itertools.islice(usable, count - len(shots))
+        if len(shots) < count:
+            raise InputError(
+                f"{count} shots are too many: the item in row {item.row} has only {len(shots)} to draw from"
+            )
+        yield shots
+
+
+class Prompt(NamedTuple):
+    texts: list[str]  # one for each answer
+    spans: list[Span]
+    shots: int  # really used
+    cut: int  # tokens lost from the start, once no shot was left to drop
+
+
+def _pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
+    description = task.description + (task.between_shots if task.description[-1:].strip() else "")
+    lead = description + "".join(task.before_answer.join(shot.solved) + task.between_shots for shot in shots)
+    return [
+        (lead + prompt, task.before_answer + answer) for prompt, answer in zip(item.prompts, item.answers, strict=True)
+    ]
+
+
+def fit_prompts(
+    task: Task, items: Sequence[Item], shots: Sequence[Sequence[Item]], vocabulary: Vocabulary, context: int
+) -> list[Prompt]:
+    """Drops the first shots, whole, until the longest answer fits; then the first tokens. All answers lose the same."""
+    to_write = min(task.max_tokens, context // 2) if task.generates else 0
+
+    def excess(spans: Sequence[Span]) -> int:
+        return max(max(len(span.tokens) - 1, span.start + to_write) for span in spans) - context
+
+    def fit(item: Item, given: Sequence[Item], spans: list[Span]) -> Prompt:
+        def without(dropped: int) -> list[Span]:
+            return vocabulary.spans(_pairs(task, item, given[dropped:]), as_harness=False)
+
+        if excess(spans) > 0 and given:
+            dropped = bisect.bisect_left(range(len(given)), True, lo=1, key=lambda n: excess(without(n)) <= 0)
+            spans, given = without(dropped), given[dropped:]
+        # If a token lies across the join of one choice, all are scored from there, so that their scores compare.
+        starts = (
+            [min(span.start for span in spans)] * len(spans)
+            if len(set(item.prompts)) == 1
+            else [span.start for span in spans]
+        )
+        # An answer that is too long by itself keeps half a context of its prompt, and is scored in windows.
+        cut = max(0, min(excess(spans), min(starts) - max(1, context // 2)))
+        spans = [Span(span.tokens[cut:], start - cut) for span, start in zip(spans, starts, strict=True)]
+        return Prompt([text for text, _ in _pairs(task, item, given)], spans, len(given), cut)
+
+    pairs = [pair for item, given in zip(items, shots, strict=True) for pair in _pairs(task, item, given)]
+    whole = iter(vocabulary.spans(pairs, as_harness=False))
+    return [fit(item, given, [next(whole) for _ in item.answers]) for item, given in zip(items, shots, strict=True)]

@@ -1,0 +1,121 @@
+"""The rows of a task's split, from TFDS or from files."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scaling import storage, tables
+from scaling.errors import InputError
+from scaling.evaluate.task import Task
+from scaling.evaluate.templates import Template, field_name
+
+_PLAIN_TEXT = re.compile(r"\.(txt|text|md|raw)(\.(gz|xz|zst|bz2))?$", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    origin: str
+    number: int  # as an editor shows it
+    fields: dict[str, Any]  # by `field_name`, without the empty ones
+
+    @property
+    def where(self) -> str:
+        return f"{self.origin}, row {self.number}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, np.ndarray) else value
+
+
+def _text_rows(path: str) -> Iterator[Row]:
+    with storage.open_file(path, compression="infer") as file:
+        data = file.read(tables.MAX_BYTES + 1)
+    if len(data) > tables.MAX_BYTES:
+        raise InputError(f"{path} is too large: the limit is {tables.MAX_BYTES // 2**20} MiB")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: the text is not UTF-8; save it as UTF-8") from None
+    yield Row(path, 1, {"text": re.sub("\r\n?", "\n", text)} if text.strip() else {})
+
+
+def _table_rows(path: str, wanted: set[str]) -> Iterator[Row]:
+    table = tables.read_table(path, lambda name: field_name(name) in wanted)
+    names = [field_name(name) for name in table.cells.columns]
+    if twice := [name for name in wanted if names.count(name) > 1]:
+        raise InputError(f"{path}: more than one column is named {twice[0]!r}")
+    for number, cells in zip(table.cells.index, table.cells.to_numpy().tolist(), strict=True):
+        if table.separator:
+            cells = [cell and cell.replace("\r\n", "\n") for cell in cells]
+        yield Row(path, number, {name: _plain(x) for name, x in zip(names, cells, strict=True) if x is not None})
+
+
+@dataclass(frozen=True)
+class Dataset:
+    task: Task
+    place: str  # a folder, a file, or a name in TFDS
+    is_tfds: bool
+
+    @classmethod
+    def find(cls, task: Task, data: str | None) -> "Dataset":
+        """`data` overrides the task's own: its folder, its one file, or a folder with a folder for each task."""
+        if not (place := data or task.data.path):
+            if not task.data.tfds:
+                raise InputError(f"the task {task.name} needs --data: {task.data.origin or 'it names no data itself'}")
+            return cls(task, task.data.tfds, True)
+        if not storage.exists(place):
+            raise InputError(f"the data {place} of the task {task.name} does not exist")
+        inner = [storage.join(place, name) for name in (task.name, task.data.folder) if name]
+        place = next(filter(storage.is_folder, inner), place)
+        is_tfds = storage.is_folder(place) and "dataset_info.json" in storage.names_in(place)
+        return cls(
+            task, place, is_tfds and any(".array_record" in n or ".tfrecord" in n for n in storage.names_in(place))
+        )
+
+    def _files(self, split: str) -> list[str]:
+        if not storage.is_folder(self.place):
+            return [self.place] if split == self.task.split else []
+        pattern = re.compile(rf"{re.escape(split)}(-\d+-of-\d+)?((\.\w+){{1,2}})", re.IGNORECASE)
+        found = [match for name in storage.names_in(self.place) if (match := pattern.fullmatch(name))]
+        if len({(bool(match[1]), match[2]) for match in found}) > 1:
+            raise InputError(
+                f"{self.place}: {' and '.join(match[0] for match in found[:3])} each hold {split}; keep one"
+            )
+        return [storage.join(self.place, match[0]) for match in found]
+
+    def has(self, split: str) -> bool:
+        if not self.is_tfds:
+            return bool(self._files(split))
+        from scaling.data import tfds
+
+        return (
+            self.task.data.tfds_splits.get(split, split).split("[")[0] in tfds.open_dataset(self.place, ".").info.splits
+        )
+
+    def _tfds_rows(self, split: str) -> Iterator[Row]:
+        from scaling.data import tfds
+
+        split = self.task.data.tfds_splits.get(split, split)
+        for number, example in enumerate(tfds.rows(tfds.open_dataset(self.place, "."), split), 1):
+            row = Row(f"{self.place}, split {split}", number, {field_name(name): x for name, x in example.items()})
+            for name, source in self.task.data.tfds_fields.items():
+                row.fields[field_name(name)] = Template.of(source).text(row.fields, row.where)
+            yield row
+
+    def rows(self, split: str) -> Iterator[Row]:
+        if self.is_tfds:
+            yield from self._tfds_rows(split)
+            return
+        if not (files := self._files(split)):
+            found = ", ".join(storage.names_in(self.place)[:10]) or "nothing"
+            raise InputError(f"{self.place} has no file of the split {split!r}, such as {split}.csv; it has {found}")
+        task = self.task
+        sources = filter(None, (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target))
+        wanted = {field for source in sources for field in Template.of(source).fields}
+        for path in files:
+            yield from _text_rows(path) if _PLAIN_TEXT.search(path) else _table_rows(path, wanted)

@@ -1,0 +1,77 @@
+"""The templates of task files: Jinja, in its sandbox, where a missing field is an error and never an empty string."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+
+from scaling.errors import InputError
+from scaling.tables import fold
+
+
+def as_text(value: Any) -> str:
+    if value is None or callable(value) or isinstance(value, dict | list | tuple):
+        str(value)  # an undefined value, which is callable too, raises its own error here
+        raise ValueError(f"expected text, not {value!r:.60}")
+    # A spreadsheet or a data frame may have turned 7 into 7.0.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+_JINJA = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text
+)
+_ONE_EXPRESSION = re.compile(r"\{\{((?:(?!\}\}).)*)\}\}", re.DOTALL)
+
+
+@functools.cache
+def field_name(name: str) -> str:
+    """`Review Text` and `review_text` name one field."""
+    return re.sub(r"\W+", "_", fold(name))
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        try:
+            variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(source))
+            expression = _ONE_EXPRESSION.fullmatch(source)
+            # A lone expression keeps its value, which may be a list.
+            self._run = (
+                _JINJA.compile_expression(expression[1], False) if expression else _JINJA.from_string(source).render
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"the template {source!r:.60} is malformed: {error}") from None
+        self._variables = {variable: field_name(variable) for variable in variables}
+        self.fields = set(self._variables.values())
+
+    @staticmethod
+    @functools.cache
+    def of(source: str) -> "Template":
+        return Template(source)
+
+    def texts(self, row: Mapping[str, Any], where: str) -> list[str]:
+        """One text, or each of a list."""
+        if "{" not in self.source:
+            return [self.source]
+        try:
+            value = self._run({variable: row[field] for variable, field in self._variables.items() if field in row})
+            return [as_text(part) for part in (value if isinstance(value, list | tuple) else [value])]
+        except Exception as error:  # an expression can raise anything
+            missing = sorted(self.fields - set(row))
+            if isinstance(error, jinja2.UndefinedError) and missing:
+                field = next(
+                    (field for variable, field in self._variables.items() if repr(variable) in str(error)), missing[0]
+                )
+                raise InputError(
+                    f"{where}: the field {field!r} is missing or empty; the row has {', '.join(row)}"
+                ) from None
+            raise InputError(f"{where}: cannot fill in {self.source!r:.80}: {error}") from None
+
+    def text(self, row: Mapping[str, Any], where: str) -> str:
+        if len(texts := self.texts(row, where)) != 1:
+            raise InputError(f"{where}: {self.source!r:.80} must give one text, not a list of {len(texts)}")
+        return texts[0]

@@ -1,0 +1,177 @@
+"""Greedy, sampled and beam decoding: one loop, in which the first two have one beam.
+
+A prompt has one row of the cache. Its beams append to that row and see their own ancestors through the mask,
+so the prompt is held once and the cache is never reordered.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from scaling.errors import InputError
+from scaling.inference.prefixes import PrefixTree
+from scaling.inference.runner import Runner, bucket
+from scaling.inference.sampling import Strategy, distribution, sample
+from scaling.inference.scoring import gather_states
+from scaling.inference.text import Vocabulary
+from scaling.mesh import constrain
+from scaling.model import Cache, Model, Params
+
+Finish = Literal["end", "stop", "max_tokens", "context"]
+_LEAST_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str  # without the end token, or the stop string and what follows it
+    tokens: list[int]  # all the new ones
+    logprob: float  # of `tokens` under the model itself, before temperature and cuts
+    finish: Finish | None  # None while it goes on
+
+    def repetition(self, n: int = 4) -> float:
+        """The share of the tokens' n-grams that came before (Welleck et al., 2020)."""
+        grams = [tuple(self.tokens[start : start + n]) for start in range(len(self.tokens) - n + 1)]
+        return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+class _Beam(NamedTuple):
+    tokens: list[int]
+    logprob: float
+    parent: int  # the beam that it grew from at the last step
+    finish: Finish | None
+
+
+class Search:
+    """One prompt's live beams and its finished ones."""
+
+    def __init__(self, number: int, prompt: np.ndarray, context: int, strategy: Strategy, vocabulary: Vocabulary):
+        self.number, self.prompt, self._strategy, self._vocabulary = number, prompt, strategy, vocabulary
+        self.limit = min(strategy.max_tokens, context + 1 - len(prompt))
+        self.live: list[_Beam] = [_Beam([], 0.0, 0, None)]
+        self._finished: list[_Beam] = []
+
+    def _finish(self, tokens: list[int]) -> Finish | None:
+        if tokens[-1] in self._vocabulary.ends:
+            return "end"
+        if stops := self._strategy.stop:
+            recent = 4 * max(map(len, stops))  # a token has at least one byte
+            text = self._vocabulary.text_after([*self.prompt[-8:], *tokens[:-recent][-8:]], tokens[-recent:])
+            if any(stop in text for stop in stops):
+                return "stop"
+        if len(tokens) == self.limit:
+            return "max_tokens" if self.limit == self._strategy.max_tokens else "context"
+        return None
+
+    def _score(self, logprob: float, length: int) -> float:
+        return logprob / length**self._strategy.length_penalty
+
+    def advance(self, tokens: Int[np.ndarray, "beams options"], logprobs: Float[np.ndarray, "beams options"]) -> None:
+        width, parents = self._strategy.beams, self.live
+        totals = logprobs[: len(parents)] + np.array([[beam.logprob] for beam in parents])
+        self.live = []
+        for rank, place in enumerate(np.argsort(-totals, axis=None, kind="stable")[: 2 * width]):
+            parent, option = divmod(int(place), totals.shape[1])
+            if len(self.live) == width or totals[parent, option] == -np.inf:
+                break
+            grown = [*parents[parent].tokens, int(tokens[parent, option])]
+            beam = _Beam(grown, float(totals[parent, option]), parent, self._finish(grown))
+            if beam.finish is None:
+                self.live.append(beam)
+            elif rank < width:
+                self._finished.append(beam)
+        self._finished.sort(key=lambda beam: -self._score(beam.logprob, len(beam.tokens)))
+        del self._finished[width:]
+        if self.live and self._finished:
+            scores = [self._score(beam.logprob, len(beam.tokens)) for beam in self._finished]
+            now, at_limit = (self._score(self.live[0].logprob, n) for n in (len(self.live[0].tokens), self.limit))
+            # No live beam can win any more; or, by the rule of `transformers`, none is likely to.
+            if max(now, at_limit) <= scores[0] or (len(scores) == width and now <= scores[-1]):
+                self.live = []
+
+    def result(self) -> Generation:
+        beam = (self.live or self._finished)[0]
+        text = self._vocabulary.text_after(self.prompt, beam.tokens[:-1] if beam.finish == "end" else beam.tokens)
+        end = min((text.index(stop) for stop in self._strategy.stop if stop in text), default=len(text))
+        if beam.finish is None:  # hold back half a character, and what may turn into a stop string
+            text, stops = text.rstrip("\ufffd"), self._strategy.stop
+            end = len(text) - max((n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
+        return Generation(text[:end], beam.tokens, beam.logprob, beam.finish)
+
+
+def _gather_cache(model: Model, chunks: list[Cache], nodes: Int[Array, "rows slots"]) -> Cache:
+    def gather(*parts: Array) -> Array:
+        by_node = jnp.stack(parts).swapaxes(2, 3).reshape(-1, model.config.kv_heads, model.config.head_dim)
+        return constrain(by_node[nodes].swapaxes(1, 2), "batch", "heads", None, None)
+
+    return jax.tree.map(gather, *chunks)
+
+
+def _read_prompts(runner: Runner, prompts: Sequence[np.ndarray], slots: int) -> tuple[Array, list[Cache]]:
+    """The state at each prompt's last token, and a cache in which each prompt starts its row."""
+    tree = PrefixTree(runner, prompts)
+    chunks = list(tree.run())
+    states, caches = zip(*chunks, *chunks[:1] * (bucket(len(chunks)) - len(chunks)), strict=True)
+    nodes = np.stack([np.pad(path, (0, slots - len(path)), "edge") for path in tree.nodes])
+    cache = [runner.compiled(_gather_cache)(list(layer), nodes) for layer in zip(*caches, strict=True)]
+    return runner.compiled(gather_states)(list(states), nodes[:, -1]), cache
+
+
+def _propose(
+    model: Model, params: Params, states: Array, draw: tuple | None, *, options: int, known: int
+) -> tuple[Int[Array, "rows options"], Float[Array, "rows options"]]:
+    """The likeliest tokens, or one drawn; and their log-probabilities. Ids from `known` on only pad the vocabulary."""
+    logprobs = jax.nn.log_softmax(model.logits(params, states.reshape(-1, states.shape[-1])))[:, :known]
+    if draw is None:
+        return jax.lax.top_k(logprobs, options)[::-1]
+    tokens = sample(distribution(logprobs, *draw[:3]), *draw[3:])[:, None]
+    return tokens, jnp.take_along_axis(logprobs, tokens, 1)
+
+
+def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known: int) -> Iterator[None]:
+    """Advances one batch of searches to their ends, and yields after each token."""
+    beams, options = strategy.beams, 1 if strategy.beams == 1 else min(known, 2 * strategy.beams)
+    propose: Callable = functools.partial(
+        runner.compiled(_propose, to_host=True, static_argnames=("options", "known")), options=options, known=known
+    )
+    top_k = strategy.top_k if (strategy.top_k or known) < known else None
+    shape = strategy.heat, top_k, None if strategy.top_p == 1 else strategy.top_p
+    rows = [searches[min(row, len(searches) - 1)] for row in range(runner.padded_rows(len(searches)))]
+    used = max(len(search.prompt) for search in searches)
+    states, cache = _read_prompts(runner, [search.prompt for search in rows], bucket(used + beams, _LEAST_SLOTS))
+    lengths = np.array([len(search.prompt) for search in rows])
+    seen = np.arange(cache[0][0].shape[2]) < lengths[:, None, None]  # [row, beam, slot]
+    real = len(searches)  # the rows after these only fill the batch
+    for step in range(strategy.max_tokens):
+        draw = (*shape, strategy.seed, np.array([search.number for search in rows]), step) if strategy.heat else None
+        tokens, logprobs = (
+            x.reshape(len(rows), -1, options) for x in jax.device_get(propose(runner.params, states, draw))
+        )
+        if np.isnan(logprobs).any():
+            raise InputError("the model's outputs are not numbers: its weights are damaged, or its run diverged")
+        fed, parents = np.zeros((2, len(rows), beams), np.int32)
+        for row, search in enumerate(rows[:real]):
+            if search.live:
+                search.advance(tokens[row], logprobs[row])
+            for index, beam in enumerate(search.live):
+                fed[row, index], parents[row, index] = beam.tokens[-1], beam.parent
+        yield
+        if not (going := [row for row, search in enumerate(rows[:real]) if search.live]):
+            return
+        # The cache grows as it fills, and the batch shrinks once three quarters of it have ended.
+        kept, slots = np.arange(len(rows)), max(seen.shape[2], bucket(used + beams))
+        if 4 * runner.padded_rows(len(going)) <= len(rows):
+            kept, real = np.resize(going, runner.padded_rows(len(going))), len(going)
+        cache, rows, lengths = runner.resize(cache, kept, slots), [rows[row] for row in kept], lengths[kept]
+        seen = np.pad(seen[kept[:, None], parents[kept]], [(0, 0), (0, 0), (0, slots - seen.shape[2])])
+        itself = np.broadcast_to(np.eye(beams, dtype=bool), (len(rows), beams, beams))
+        positions = np.minimum(lengths + step, runner.config.context - 1)[:, None].repeat(beams, 1)
+        states, new = runner.forward(cache, fed[kept], positions, np.concatenate([seen, itself], 2))
+        cache = runner.store(cache, new, np.tile(used + np.arange(beams), (len(rows), 1)))
+        seen[:, :, used : used + beams] = itself
+        used += beams

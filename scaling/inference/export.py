@@ -1,0 +1,130 @@
+"""Writes a model in the hub's format, as a stock architecture of `transformers`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from scaling import storage
+from scaling.accounting import count_parameters
+from scaling.backend import Backend
+from scaling.data.tokenizer import JsonTokenizer, SentencePiece
+from scaling.errors import InputError
+from scaling.inference.formats import Family, places, to_transformers
+from scaling.inference.language_model import open_model
+from scaling.inference.stored import StoredModel
+from scaling.model import Model
+
+VERSION = 1
+_SHARD_BYTES = 4e9
+_STARTED = "scaling_export.json"
+
+
+def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
+    """The same byte-pair encoding. Pieces hold real spaces, so a literal U+2581 falls to its bytes, as in ours."""
+    import tokenizers
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.content)
+    trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    unsupported = {
+        "a model_type other than bpe": trainer.model_type != trainer.BPE,
+        "normalization": bool(normalizer.precompiled_charsmap) or normalizer.remove_extra_whitespaces,
+        "add_dummy_prefix": normalizer.add_dummy_prefix,
+        "no byte_fallback": not trainer.byte_fallback,
+        "user-defined or unused pieces": any(
+            piece.type in (kinds.USER_DEFINED, kinds.UNUSED) for piece in proto.pieces
+        ),
+    }
+    if found := [name for name, present in unsupported.items() if present]:
+        raise InputError(f"a SentencePiece model with {' and '.join(found)} cannot be exported exactly")
+    names = [piece.piece.replace("\u2581", " ") for piece in proto.pieces]
+    scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == kinds.NORMAL}
+    # SentencePiece joins any two neighbours that make a piece, the best-scored piece first.
+    merges = [
+        (name[:cut], name[cut:])
+        for name in sorted(scores, key=lambda name: -scores[name])
+        for cut in range(len(name) - 1, 0, -1)
+        if name[:cut] in scores and name[cut:] in scores
+    ]
+    ids = {name: number for number, name in enumerate(names)}
+    converted = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, byte_fallback=True))
+    converted.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    converted.add_special_tokens([names[tokenizer.separator]])
+    return json.loads(converted.to_str())
+
+
+def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
+    vocabulary, tokenizer = stored.vocabulary, stored.vocabulary.tokenizer
+    definition = _tokenizer_json(tokenizer) if isinstance(tokenizer, SentencePiece) else json.loads(tokenizer.content)
+    if not vocabulary.opening:
+        definition["post_processor"] = None  # or `transformers` would add a token that the model never had
+    names = JsonTokenizer(json.dumps(definition).encode()).name
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": stored.config.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": tokenizer.special_as_text,
+    }
+    if vocabulary.ends:
+        settings |= {"bos_token": names(vocabulary.start), "eos_token": names(vocabulary.ends[0])}
+    return {"tokenizer.json": definition | {"truncation": None, "padding": None}, "tokenizer_config.json": settings}
+
+
+def _shards(stored: StoredModel, family: Family) -> Iterator[dict[str, np.ndarray]]:
+    # Through the host's memory, which holds models that one accelerator does not.
+    host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    layout = Model(stored.config, Backend("cpu", "float32")).layout
+    params = stored.read(
+        {name: jax.ShapeDtypeStruct(shape, np.float32, sharding=host) for name, (shape, _) in layout.items()}
+    )
+    parts: dict[str, dict[int, np.ndarray]] = {}
+    for name, place in places(family, stored.config, params):
+        values = np.asarray(params[name])
+        for tensor, layer in zip(place.tensors, values if name.startswith("blocks.") else [values], strict=True):
+            parts.setdefault(tensor, {})[place.part] = layer.T if place.transposed else layer
+    shard: dict[str, np.ndarray] = {}
+    for tensor, found in parts.items():
+        if sum(values.nbytes for values in shard.values()) > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[tensor] = np.ascontiguousarray(np.concatenate([found[part] for part in sorted(found)], -1))
+    yield shard
+
+
+def export_model(model: storage.PathLike, out: storage.PathLike, *, step: int | None = None) -> str:
+    """Gives the architecture's name. config.json is written last, so that an export which was cut off does not open."""
+    stored = open_model(model, step)
+    family, config = to_transformers(stored.config)
+    files, marker = _tokenizer_files(stored), storage.join(out, _STARTED)
+    about = {"version": VERSION, "model": stored.name, "step": stored.step, "digest": stored.digest}
+    is_taken = storage.names_in(out) if storage.is_folder(out) else storage.exists(out)
+    if is_taken and not (storage.exists(marker) and storage.read_json(marker) == about):
+        raise InputError(f"{out} holds something else; choose a new or empty folder")
+    storage.write_json(marker, about)
+    weight_map = {}
+    for number, shard in enumerate(_shards(stored, family), 1):
+        is_whole = number == 1 and 4 * count_parameters(stored.config).total == sum(x.nbytes for x in shard.values())
+        name = "model.safetensors" if is_whole else f"model-{number:05}.safetensors"
+        storage.write_bytes(storage.join(out, name), safetensors.numpy.save(shard, {"format": "pt"}))
+        weight_map |= dict.fromkeys(shard, name)
+    if not is_whole:
+        files["model.safetensors.index.json"] = {"metadata": {}, "weight_map": weight_map}
+    vocabulary = stored.vocabulary
+    special = {"bos_token_id": vocabulary.start, "eos_token_id": list(vocabulary.ends) or None}
+    # Our models have no dropout, and GPT's default would switch it on for anyone who trains further.
+    dropout = {} if family.transposed else dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    files |= {"generation_config.json": special}
+    files |= {
+        "config.json": config
+        | dropout
+        | special
+        | {"eos_token_id": next(iter(vocabulary.ends), None), "dtype": "float32"}
+    }
+    for name, content in files.items():
+        storage.write_json(storage.join(out, name), content)
+    return family.architecture

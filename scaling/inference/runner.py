@@ -1,0 +1,154 @@
+"""A model's weights on a mesh, and the one cached forward pass that scoring and decoding share."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from scaling.accounting import count_parameters
+from scaling.backend import Backend
+from scaling.config import MeshConfig, ModelConfig
+from scaling.errors import InputError
+from scaling.mesh import constrain, make_mesh, sharding, ways
+from scaling.model import Cache, Model, Params, Past
+
+Abstract = dict[str, jax.ShapeDtypeStruct]
+Ints = Int[np.ndarray | Array, "rows time"]
+_CACHE_AXES = ("batch", "heads", None, None)
+NOWHERE = 2**30  # a slot past the end of any cache: what is stored there is dropped
+
+
+def bucket(size: int, least: int = 1) -> int:
+    """Sizes are rounded up to powers of two, so that few shapes are compiled."""
+    return max(least, 1 << (int(size) - 1).bit_length()) if size else least
+
+
+def device_memory() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def choose_mesh(config: ModelConfig, given: MeshConfig | None) -> Mesh:
+    """By default each device has all the weights, or the largest part of them that leaves room to work."""
+    devices = jax.device_count()
+    if given is None:
+        # While they load, the weights exist in float32 and in the working precision.
+        least = min(devices, 8 * count_parameters(config).total / (0.7 * device_memory()))
+        parts = next(n for n in range(1, devices + 1) if devices % n == 0 and n >= least)
+        tensor = math.gcd(8, parts, config.kv_heads, config.mlp_width)
+        given = MeshConfig(fsdp=parts // tensor, tensor=tensor)
+    shape = (given.data or max(1, devices // (given.fsdp * given.tensor)), given.fsdp, given.tensor)
+    if math.prod(shape) > devices or (jax.process_count() > 1 and math.prod(shape) < devices):
+        raise InputError(f"a mesh of {' × '.join(map(str, shape))} does not fit the {devices} devices here")
+    return make_mesh(shape)
+
+
+def abstract_params(model: Model, mesh: Mesh) -> Abstract:
+    return {
+        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(axes, shape, mesh))
+        for name, (shape, axes) in model.layout.items()
+    }
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: bool, **options: Any) -> Any:
+    """Models of one shape share their programs, so the steps of a run compile once."""
+
+    def on_mesh(*arguments: Any, **static: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), model.backend.products():
+            return function(model, *arguments, **static)
+
+    on_mesh.__name__ = function.__name__
+    if to_host:
+        options["out_shardings"] = sharding([], [], mesh)
+    return jax.jit(on_mesh, compiler_options=model.backend.compiler_options, **options)
+
+
+def _layer(model: Model, params: Params, index: Array) -> Params:
+    layer = model.layer(params, index)
+    return {name: constrain(x, *model.layout[f"blocks.{name}"][1][:0:-1]) for name, x in layer.items()}
+
+
+def _embed(model: Model, params: Params, tokens: Ints, positions: Ints, visible: Array) -> tuple[Array, Array, Array]:
+    # The other two pass through, so that they reach the devices once and not with every layer.
+    positions = constrain(jnp.asarray(positions), "batch", None)
+    return model.embed(params, jnp.asarray(tokens), positions), positions, constrain(visible, "batch", None, None)
+
+
+def _block(model: Model, *arguments: Any) -> tuple[Array, Cache]:
+    x, (keys, values) = model.block(*arguments)
+    return constrain(x, "batch", None, None), (constrain(keys, *_CACHE_AXES), constrain(values, *_CACHE_AXES))
+
+
+def _store(model: Model, cache: Cache, new: Cache, slots: Ints) -> Cache:
+    rows = jnp.arange(len(slots))[:, None]
+
+    def store(old: Array, added: Array) -> Array:
+        return constrain(old.at[rows, :, slots].set(added.swapaxes(1, 2), mode="drop"), *_CACHE_AXES)
+
+    return jax.tree.map(store, cache, new)
+
+
+def _resize(model: Model, cache: Cache, rows: Array, *, slots: int) -> Cache:
+    padding = [(0, 0), (0, 0), (0, max(0, slots - cache[0].shape[2])), (0, 0)]
+    return jax.tree.map(lambda x: constrain(jnp.pad(x[rows, :, :slots], padding), *_CACHE_AXES), cache)
+
+
+class Runner:
+    def __init__(self, config: ModelConfig, backend: Backend, mesh: Mesh, read: Callable[[Abstract], Params]) -> None:
+        self.config, self.mesh, self.model = config, mesh, Model(config, backend)
+        params = read(abstract_params(self.model, mesh))
+        self._indices = [jax.device_put(np.int32(i), sharding([], [], mesh)) for i in range(config.layers)]
+        self._layers = [self.compiled(_layer)(params, index) for index in self._indices]
+        outer = {name: x for name, x in params.items() if not name.startswith("blocks.")}
+        self.params = {name: x.astype(backend.dtype) if x.ndim == 2 else x for name, x in outer.items()}
+        self.shards = ways("batch", mesh)
+        self.on_cpu = backend.platform == "cpu"
+
+    def compiled(self, function: Callable[..., Any], to_host: bool = False, **options: Any) -> Any:
+        """Jits `function(model, ...)` for this mesh. With `to_host`, every process can read its results."""
+        return _compiled(function, self.model, self.mesh, to_host, **options)
+
+    def most_rows(self, slots: int, limit: int) -> int:
+        """How many rows of cache to hold at once: a power of two for each shard, and at most `limit`."""
+        config = self.config
+        row = 2 * config.layers * config.kv_heads * config.head_dim * slots * self.model.backend.dtype.itemsize
+        fitting = min(device_memory() / 10, 2e9 if self.on_cpu else 8e9) * ways("heads", self.mesh) // row
+        return self.shards * min(limit, max(1, bucket(int(fitting) + 1) // 2))
+
+    def padded_rows(self, rows: int) -> int:
+        return self.shards * bucket(-(-rows // self.shards))
+
+    def empty_cache(self, rows: int, slots: int) -> list[Cache]:
+        shape = (rows, self.config.kv_heads, slots, self.config.head_dim)
+        zeros = functools.partial(
+            jnp.zeros, shape, self.model.backend.dtype, device=sharding(_CACHE_AXES, shape, self.mesh)
+        )
+        return [(zeros(), zeros()) for _ in self._layers]
+
+    def forward(
+        self, cache: list[Cache], tokens: Ints, positions: Ints, visible: Bool[np.ndarray | Array, "rows time keys"]
+    ) -> tuple[Float[Array, "rows time width"], list[Cache]]:
+        """The last block's output, and each layer's new keys and values. `visible` is as in `Past`."""
+        x, positions, visible = self.compiled(_embed)(self.params, tokens, positions, visible)
+        block, added = self.compiled(_block), []
+        for layer, index, cached in zip(self._layers, self._indices, cache, strict=True):
+            x, new = block(layer, index, x, positions, Past(cached, visible))
+            added.append(new)
+        return x, added
+
+    def store(self, cache: list[Cache], new: list[Cache], slots: Ints) -> list[Cache]:
+        """Writes each new token to its slot, in place."""
+        store = self.compiled(_store, donate_argnums=0)
+        return [store(cached, added, slots) for cached, added in zip(cache, new, strict=True)]
+
+    def resize(self, cache: list[Cache], rows: np.ndarray, slots: int) -> list[Cache]:
+        """The given rows, cut or padded to this many slots."""
+        if (len(rows), slots) == cache[0][0].shape[::2]:
+            return cache
+        return [self.compiled(_resize, static_argnames="slots")(cached, rows, slots=slots) for cached in cache]

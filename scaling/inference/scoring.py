@@ -1,0 +1,100 @@
+"""Log-probabilities of spans of tokens. The output head runs only where a token is scored."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from scaling.errors import InputError
+from scaling.inference.prefixes import PrefixTree
+from scaling.inference.runner import Runner, bucket
+from scaling.mesh import constrain
+from scaling.model import Model, Params
+
+_CHUNKS_A_HEAD = 16  # a chunk may score a few tokens only, which are not worth reading the head for
+_TREE_TOKENS = 2**24  # of one tree's sequences, which bounds the host's memory
+
+
+class Span(NamedTuple):
+    tokens: np.ndarray
+    start: int  # the first scored token; at least 1
+
+
+class Score(NamedTuple):
+    logprob: float
+    is_greedy: bool
+
+
+def windows(span: Span, context: int, stride: int) -> Iterator[Span]:
+    """Pieces that fit the context and score each token once: `stride` of them, after as many others as fit."""
+    tokens, start = span
+    while start < len(tokens):
+        end = min(len(tokens), max(start + stride, context + 1))
+        first = max(0, end - context - 1)
+        yield Span(tokens[first:end], start - first)
+        start = end
+
+
+def gather_states(model: Model, chunks: list[Array], nodes: Int[Array, " rows"]) -> Float[Array, "rows width"]:
+    return constrain(jnp.stack(chunks).reshape(-1, model.config.width)[nodes], "batch", None)
+
+
+def _score(
+    model: Model, params: Params, states: Float[Array, "rows width"], targets: Int[Array, " rows"]
+) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
+    logits = model.logits(params, states)
+    right, top = jnp.take_along_axis(logits, targets[:, None], 1), logits.max(1, keepdims=True)
+    logprobs = right - top - jnp.log(jnp.exp(logits - top).sum(1, keepdims=True))
+    # Of tied tokens, greedy decoding takes the first.
+    first = jnp.where(logits == top, jnp.arange(logits.shape[1]), logits.shape[1]).min(1)
+    return logprobs[:, 0], first == targets
+
+
+def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float], None]) -> np.ndarray:
+    """For each span, its log-probability and how many of its tokens are not the greedy choice."""
+    tree, vocab = PrefixTree(runner, [span.tokens[:-1] for span in spans]), runner.config.vocab
+    asked = [
+        nodes[start - 1 :] * vocab + tokens[start:] for nodes, (tokens, start) in zip(tree.nodes, spans, strict=True)
+    ]
+    distinct, answers = np.unique(np.concatenate(asked), return_inverse=True)
+    nodes, targets = np.divmod(distinct, vocab)
+    most, size = runner.shards * (256 if runner.on_cpu else 2048), _CHUNKS_A_HEAD * tree.lanes * tree.chunk
+    passes, found = tree.run(), []
+    for first in range(0, tree.chunks * tree.lanes * tree.chunk, size):
+        chunks = []
+        for states, _ in itertools.islice(passes, _CHUNKS_A_HEAD):
+            chunks.append(states)
+            # One chunk behind: the devices stay busy, and no more than two chunks' keys are alive.
+            chunks[-2:][0].block_until_ready()
+            advance(len(spans) / tree.chunks)
+        chunks += chunks[:1] * (bucket(len(chunks)) - len(chunks))
+        low, high = np.searchsorted(nodes, [first, first + size])
+        for start in range(low, high, most):
+            count = min(most, high - start)
+            rows = start + np.arange(runner.padded_rows(max(16, count))) % count
+            states = runner.compiled(gather_states)(chunks, nodes[rows] - first)
+            found.append((count, runner.compiled(_score, to_host=True)(runner.params, states, targets[rows])))
+    logprobs, greedy = np.concatenate([np.array(pair)[:, :count] for count, pair in jax.device_get(found)], 1)
+    owners = np.repeat(np.arange(len(spans)), [len(part) for part in asked])
+    return np.stack([np.bincount(owners, values[answers]) for values in (logprobs, 1 - greedy)], 1)
+
+
+def score_spans(
+    runner: Runner, spans: Sequence[Span], advance: Callable[[float], None] = lambda _: None
+) -> list[Score]:
+    """A span that is longer than the context is scored in windows. `advance` hears how many more spans are done."""
+    context = runner.config.context
+    pieces = [(owner, piece) for owner, span in enumerate(spans) for piece in windows(span, context, context)]
+    totals, most = np.zeros((len(spans), 2)), max(1, _TREE_TOKENS // context)
+    for start in range(0, len(pieces), most):
+        owners, part = zip(*pieces[start : start + most], strict=True)
+        np.add.at(
+            totals, list(owners), _score_tree(runner, part, lambda done: advance(done * len(spans) / len(pieces)))
+        )
+    if np.isnan(totals).any():
+        raise InputError("the model's outputs are not numbers: its weights are damaged, or its run diverged")
+    return [Score(float(logprob), bool(misses == 0)) for logprob, misses in totals]
