@@ -19,14 +19,15 @@ import pandas as pd
 from scaling.laws import fit
 
 PEER = """
-import functools, json, sys, time
+import json, sys, time
 import numpy as np
 from chinchilla import Chinchilla
 from chinchilla._metrics import log_huber
 
-ranges = dict(E=(1, 2), a=(1, 10), b=(1, 10), alpha=(0.1, 0.7), beta=(0.1, 0.7))
+ranges = dict(e=(-1, 1), a=(0, 25), b=(0, 25), alpha=(0, 2), beta=(0, 2))  # Hoffmann et al.'s
 grid = {name: np.linspace(*ends, int(sys.argv[2])) for name, ends in ranges.items()}
-peer = Chinchilla(sys.argv[1], param_grid=grid, loss_fn=functools.partial(log_huber, delta=1e-3), log_level=50)
+loss = lambda observed, predicted: float(sys.argv[3]) * log_huber(observed, predicted, delta=1e-3)
+peer = Chinchilla(sys.argv[1], param_grid=grid, loss_fn=loss, log_level=50)
 peer.visualizer.optim = lambda *args, **kwargs: None  # its plot is no part of the fit
 wall, cpu = time.perf_counter(), time.process_time()
 peer.fit(parallel=False)
@@ -45,12 +46,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
     parser.add_argument("--peer", required=True)
+    parser.add_argument("--loss-scale", type=float, default=1, help="240 turns the peer's mean loss into a sum")
     arguments = parser.parse_args()
     runs = pd.read_csv(arguments.table).nsmallest(240, "loss")[["params", "tokens", "flops", "loss"]]
     with tempfile.TemporaryDirectory() as folder:
         runs.set_axis(["N", "D", "C", "loss"], axis=1).to_csv(Path(folder, "df.csv"), index=False)
-        for per_axis in range(2, 7):
-            command = [arguments.peer, "-c", PEER, folder, str(per_axis)]
+        for per_axis in range(2, 6):
+            command = [arguments.peer, "-c", PEER, folder, str(per_axis), str(arguments.loss_scale)]
             peer = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
             repeats = [ours(runs) for _ in range(3)]
             gap = max(abs(peer[name] - repeats[0][name]) for name in ("E", "alpha", "beta"))

@@ -17,7 +17,7 @@ from scaling.laws.forms import Array, Law
 HUBER_DELTA = 1e-3  # Hoffmann et al.'s
 _MAX_STEPS = 300
 _NUDGE = 1e-7
-_BLOCK = 16_000  # problems times runs that are worked on together, so that the arrays stay in cache
+_BLOCK = 32_000  # problems times runs that are worked on together, so that the arrays stay in cache
 
 
 @dataclass(frozen=True, eq=False)

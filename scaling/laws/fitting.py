@@ -205,7 +205,10 @@ def fit(
     else:
         model, candidates = forecast.fit_law(simplest, points, samples, seed), []
     _check_trend(model)
-    companions = [forecast.fit_law(simplest.companion, points, samples, seed)] if simplest.companion else []
+    companion = simplest.companion
+    companions = (
+        [forecast.fit_law(companion, points, samples, seed)] if companion and companion.target in points else []
+    )
     return Fit(name, (model, *companions), candidates, runs, reading, left_out)
 
 

@@ -187,25 +187,25 @@ class Model:
 
     def _local_noise(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:
         """Where the law misses the nearest runs, as it does badly undertrained ones, it will miss a new one too."""
-        from scipy.spatial import KDTree
-
-        _, nearest = KDTree(self._coordinates(self.problem.runs)).query(self._coordinates(at), k=3)
+        gaps = ((self._coordinates(at)[:, None] - self._coordinates(self.problem.runs)) ** 2).sum(axis=2)
+        nearest = np.argpartition(gaps, 2, axis=1)[:, :3]
         return np.maximum(self.noise, np.sqrt((self.errors[0][nearest] ** 2).mean(axis=1)))
 
     def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
         """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
         at = pd.DataFrame({name: np.asarray(at[name], float) for name in self.law.inputs})
         value = self.problem.predict(self.points[0], at)
-        blocks = (self.problem.predict(self.draws, at[i : i + 1000]) for i in range(0, len(at), 1000))
-        ends = np.hstack([interval(block) for block in blocks])
+        blocks = [at[i : i + 200] for i in range(0, len(at), 200)]
+        ends = np.hstack([interval(self.problem.predict(self.draws, block)) for block in blocks])
+        noise = np.hstack([self._local_noise(block) for block in blocks])
         with np.errstate(all="ignore"):
             below, above = np.log(np.maximum(ends, 1e-12) / value)
-        rest = Z * np.hypot(self._local_noise(at), self.drift * self.distance(at))
+        rest = Z * np.hypot(noise, self.drift * self.distance(at))
         return value, value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
 
 
 def interval(draws: Array) -> Array:
-    return np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
+    return np.quantile(np.nan_to_num(draws, posinf=1e300), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
 
 
 def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:

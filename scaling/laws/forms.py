@@ -37,7 +37,7 @@ class Law:
     weights: Weights = "equal"
     # The error to expect for each tenfold step beyond the runs, before the table's own backtests are heard.
     drift: float = 0.012
-    companion: "Law | None" = None  # fitted to the same points
+    companion: "Law | None" = None  # fitted to the same points, if they have its target
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -48,8 +48,13 @@ class Law:
         return tuple(inspect.getfullargspec(self.function).kwonlyargs)
 
 
+def _over(top: Array, base: Array, exponent: Array) -> Array:
+    """top / base**exponent. Nearly all of a fit's time goes here, and this form is much faster."""
+    return np.exp(np.log(top) - exponent * np.log(base))
+
+
 def chinchilla(params: Array, tokens: Array, *, E: Array, A: Array, B: Array, alpha: Array, beta: Array) -> Array:
-    return E + A / params**alpha + B / tokens**beta
+    return E + _over(A, params, alpha) + _over(B, tokens, beta)
 
 
 def tied(params: Array, tokens: Array, *, E: Array, A: Array, B: Array, alpha: Array) -> Array:
@@ -59,7 +64,7 @@ def tied(params: Array, tokens: Array, *, E: Array, A: Array, B: Array, alpha: A
 def coupled(
     params: Array, tokens: Array, *, E: Array, A: Array, B: Array, alpha: Array, beta: Array, kappa: Array
 ) -> Array:
-    return E + (A / params**alpha + B / tokens**beta) ** kappa
+    return E + (_over(A, params, alpha) + _over(B, tokens, beta)) ** kappa
 
 
 def kaplan(params: Array, tokens: Array, *, N_c: Array, D_c: Array, alpha_N: Array, alpha_D: Array) -> Array:
@@ -212,7 +217,7 @@ LAWS: dict[str, Law] = {
             "batch = k_batch * D^batch_D", lambda tokens, *, k_batch, batch_D: k_batch * tokens**batch_D, "batch"
         ),
         select=selection.best_settings,
-        needs=("loss", "batch"),
+        needs=("loss",),
         point="grids with an inner best run",
     ),
 }

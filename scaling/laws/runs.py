@@ -121,7 +121,7 @@ def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs
     if "error" in needed and reader.read(frame, "error", "error", "accuracy") == "accuracy":
         frame["error"], reader.origins["error"] = 1 - frame["error"], f"1 - {reader.origins['error']}"
     for name in ("budget", "learning_rate", "batch", "step"):
-        reader.read(frame, name, name, required=name in needed)
+        reader.read(frame, name, name, required=name in needed or (name == "batch" and "learning_rate" in needed))
     _read_unique_tokens(reader, frame, required="unique_tokens" in needed)
     reader.require(frame, needed)
     _refuse_mixtures(table, frame)

@@ -133,11 +133,12 @@ def best_settings(runs: pd.DataFrame) -> Selected:
     runs, reasons = _apply(runs, _copies, _checkpoints)
     points: list[dict[str, float]] = []
     why: dict[int, str] = {}
+    # A batch that no grid varies is the user's choice, and shows nothing about the best one.
+    varied = "batch" in runs and (runs.groupby(["params", "tokens"])["batch"].nunique() > 1).any()
+    knobs = ["learning_rate", "batch"] if varied else ["learning_rate"]
     for (params, tokens), grid in runs.groupby(["params", "tokens"]):
         near = grid[grid["loss"] <= grid["loss"].min() * (1 + NEAR_BEST)]
         best = grid.loc[grid["loss"].idxmin()]
-        # A batch that was never varied is taken as given.
-        knobs = ["learning_rate"] + ["batch"] * (grid["batch"].nunique() > 1)
         edges = [
             f"{side} {knob} than {best[knob]:.3g}"
             for knob in knobs
@@ -151,7 +152,7 @@ def best_settings(runs: pd.DataFrame) -> Selected:
         why |= dict.fromkeys(
             grid.index.difference(near.index), f"its loss is over {NEAR_BEST:.2%} above its grid's best"
         )
-        middle = np.exp(np.log(near[["flops", "loss", "learning_rate", "batch"]]).mean())
+        middle = np.exp(np.log(near[["flops", "loss", *knobs]]).mean())
         points.append({"params": params, "tokens": tokens, **middle})
     return _points(points, reasons, why)
 
@@ -180,6 +181,15 @@ def isoflop_curves(runs: pd.DataFrame) -> dict[float, tuple[pd.Index, pd.DataFra
         budget: (group.index, group.groupby("params", as_index=False)[["tokens", "flops", "loss"]].mean())
         for budget, group in runs.groupby(budgets(runs))
     }
+
+
+def is_isoflop_sweep(runs: pd.DataFrame) -> bool:
+    """Whether the runs were planned by budget. In any large table, some have nearly equal compute by chance."""
+    if not {"params", "tokens"} <= set(runs):
+        return False
+    sizes = runs["params"].groupby(budgets(runs)).nunique()
+    curves = sizes[sizes >= 3]
+    return len(curves) > 0 and ("budget" in runs or (len(curves) <= 20 and curves.sum() >= 0.7 * sizes.sum()))
 
 
 def isoflop_minima(smooth: Callable, runs: pd.DataFrame) -> Selected:

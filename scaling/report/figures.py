@@ -197,7 +197,7 @@ def of_runs(runs: pd.DataFrame, fitted: Fit | None, minima: Fit | None, scales: 
     """Every figure that a table of runs and its fits allow."""
     plots = []
     finished = len(runs) > 0 and (fitted is None or fitted.law not in ("task", "hyperparameters", "envelope"))
-    if finished and {"params", "tokens"} <= set(runs):
+    if finished and (selection.is_isoflop_sweep(runs) or (fitted and "isoflop" in fitted.law)):
         plots.append(isoflop(runs, scales, selection.akima if fitted and "akima" in fitted.law else selection.parabola))
     if finished:
         plots.append(kaplan(runs, scales))
@@ -205,7 +205,7 @@ def of_runs(runs: pd.DataFrame, fitted: Fit | None, minima: Fit | None, scales: 
         best = best_runs(fitted)
         plots += [frontier(fitted, best, minima, scales), contours(fitted, best, scales)]
         plots += [law(fitted, scales), residuals(fitted, scales)]
-        plots += [grid(fitted, scales)] if fitted.law == "hyperparameters" else []
+        plots += [grid(fitted, scales)] if "batch_D" in fitted.coefficients else []
     return plots
 
 

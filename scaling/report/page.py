@@ -14,6 +14,7 @@ from scaling.errors import InputError
 from scaling.laws import Allocation, Fit, fit, summary
 from scaling.laws.digits import number
 from scaling.laws.runs import Reading, read_runs
+from scaling.laws.selection import is_isoflop_sweep
 from scaling.report import figures
 from scaling.report.plot import Plot, style
 from scaling.units import format_count
@@ -104,9 +105,9 @@ def write_fit(
     if perplexity and not fitted.table.loss_is_nats:
         raise InputError("a loss in bits a byte has no perplexity")
     findings = Findings(fitted, recommended=list(recommended))
-    if fitted.can_plan:
+    if fitted.can_plan and is_isoflop_sweep(fitted.points):
         findings.minima = findings.attempt("isoflop", fitted.table.frame, "isoflop")
-        findings.refusals.clear()  # nobody asked for it: most tables are not IsoFLOP sweeps
+        findings.refusals.clear()  # nobody asked for it
     if not recommended:
         findings.recommend()
     scales = figures.Scales(fitted.table.count, fitted.table.loss_is_nats, perplexity)

@@ -100,6 +100,8 @@ def _steplaw(path: str) -> Result:
     needed = ("params", "tokens", "loss", "learning_rate", "batch")
     runs = read_runs(path, Reading(mapping), needed).frame.rename(columns={"params": "params_nonembed"})
     law = fit(runs.assign(batch=runs["batch"] * 2048), "hyperparameters")  # the table counts sequences
+    if "batch_D" not in law.coefficients:
+        raise InputError(f"{path} is not Step Law's table: it does not vary the batch")
     published = _coefficients(
         law, {"k_rate": 1.79, "rate_N": -0.713, "rate_D": 0.307, "k_batch": 0.58, "batch_D": 0.571}
     )

@@ -105,6 +105,11 @@ def test_best_rate_and_batch():
     assert fitted.left_out["reason"].str.contains("100M parameters and 100B tokens.*add a higher learning_rate").any()
 
 
+def test_a_batch_that_was_never_varied_gets_no_law():
+    fitted = fit(tuning_grid().query("bs == 2**19"), "hyperparameters")
+    assert list(fitted.coefficients) == ["k_rate", "rate_N", "rate_D"]
+
+
 def test_a_law_of_loss_uses_only_the_best_run_of_each_grid():
     fitted = fit(tuning_grid(), "chinchilla")
     assert len(fitted.points) == 9
