@@ -1,10 +1,10 @@
-"""The command that times the training step."""
+"""The commands that check and time this hardware."""
 
 from typing import Annotated
 
 import typer
 
-from scaling.cli.output import JsonFlag, print_json
+from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
 Size = Annotated[int | None, typer.Option(min=1)]
@@ -48,3 +48,24 @@ def bench(
     else:
         print(f"{result['tokens_per_second']:,.0f} tokens a second on {result['hardware']} in {result['precision']}")
         print(f"MFU {result['mfu']:.1%} of {result['peak_flops']:.3g} FLOP/s, counting {result['mfu_counts']}")
+
+
+def doctor(
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where to try a checkpoint. Nothing is left there.")],
+    json: JsonFlag = False,
+) -> None:
+    """Check new hardware: the fused, sharded path against plain float32, and a checkpoint's round trip."""
+    from scaling import hosts
+    from scaling.backend import describe_devices
+    from scaling.train.doctor import examine
+
+    hosts.connect()
+    checks = examine(out)
+    if json:
+        print_json({"hardware": describe_devices(), "checks": [check._asdict() | {"ok": check.ok} for check in checks]})
+    else:
+        print(describe_devices())
+        rows = ([c.name, f"{c.error:.2g}", f"{c.limit:.2g}", "ok" if c.ok else "FAILED"] for c in checks)
+        print_table(["check", "error", "limit", ""], rows)
+    if not all(check.ok for check in checks):
+        raise typer.Exit(1)
