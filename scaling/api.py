@@ -13,9 +13,11 @@ from scaling.study.plan import plan_runs
 if TYPE_CHECKING:
     import pandas as pd
 
+    from scaling.cluster.profile import Profile
     from scaling.study.sweep import Stale, Sweep
 
-Changes = Mapping[str, Any] | None
+Changes = Mapping[str, Any] | None  # by dotted key, as in {"train.seed": 1}
+_PROFILE = "profile."  # the keys that change a profile start so
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,41 @@ class Results:
     report: str  # the path of report.html
 
 
+def _profile(on: PathLike, settings: Changes) -> "Profile":
+    from scaling.cluster.profile import load_profile
+
+    changes = {
+        key[len(_PROFILE) :]: value for key, value in (settings or {}).items() if key.lower().startswith(_PROFILE)
+    }
+    return load_profile(str(on), changes)
+
+
+def _of_study(settings: Changes) -> Changes:
+    return {key: value for key, value in (settings or {}).items() if not key.lower().startswith(_PROFILE)}
+
+
 def plan(
-    study: PathLike, *, out: PathLike | None = None, corpus: Sequence[PathLike] = (), settings: Changes = None
+    study: PathLike,
+    *,
+    on: PathLike | None = None,
+    out: PathLike | None = None,
+    corpus: Sequence[PathLike] = (),
+    settings: Changes = None,
 ) -> list[dict[str, Any]]:
-    """A row for each run. `epochs` is known if the study declares its corpus's size, or `out` holds its tokens."""
+    """A row for each run, with its layout and cost on the profile `on`, if that is given.
+
+    `epochs` is known if the study declares its corpus's size, or `out` holds its tokens.
+    """
+    profile = _profile(on, settings) if on else None
+    definition, base = load_study(study, corpus, _of_study(settings) if on else settings)
     rows, sizes = [], {}
-    for run in plan_runs(*load_study(study, corpus, settings)):
+    for run in plan_runs(definition, base):
         data, key = run.spec.data, run.spec.data.digest()
         if key not in sizes:
             sizes[key] = StudyFolder(storage.absolute(out)).stored_tokens(data) if out else None
         row = run.row(sizes[key] or run.declared_tokens)
-        repeats = row["epochs"] and row["epochs"] > 1
-        rows.append({"id": run.id, **row, "repeats_data": repeats, "max_epochs": run.max_epochs})
+        row |= {"repeats_data": row["epochs"] and row["epochs"] > 1, "max_epochs": run.max_epochs}
+        rows.append({"id": run.id, **row, **(profile.describe(run.spec, definition.execution) if profile else {})})
     return rows
 
 
@@ -92,3 +117,35 @@ def sweep(
 
     train(study, out, corpus=corpus, settings=settings, stale=stale)
     return report(out) if hosts.is_leader() else None
+
+
+def launch(
+    study: PathLike,
+    out: PathLike,
+    *,
+    on: PathLike,
+    corpus: Sequence[PathLike] = (),
+    settings: Changes = None,
+    stale: "Stale" = "stop",
+    prepare_jobs: int | None = None,
+    dry_run: bool = False,
+) -> list[str]:
+    """Submits the runs that have neither ended nor a live job. Gives the jobs' names or, in a dry run, their files."""
+    from scaling.cluster.launch import Launcher
+
+    launcher = Launcher(_sweep(study, out, corpus, _of_study(settings), stale), _profile(on, settings))
+    return launcher.preview(prepare_jobs) if dry_run else launcher.submit(prepare_jobs)
+
+
+def status(out: PathLike) -> list[dict[str, Any]]:
+    """A row for each run: its state, progress, MFU, restarts, the reason and where its log is."""
+    from scaling.cluster import status
+
+    return status.status(StudyFolder(storage.absolute(out)))
+
+
+def cancel(out: PathLike) -> list[str]:
+    """Stops a study's jobs, and gives their names."""
+    from scaling.cluster import launch
+
+    return launch.cancel(StudyFolder(storage.absolute(out)))

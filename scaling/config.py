@@ -88,6 +88,7 @@ class Source(Settings):
     split: str | None = None
     field: str = "text"
     weight: Positive | None = None
+    dtype: Annotated[Literal["uint16", "uint32", "int32"], AnyCase] | None = None  # of .bin files of tokens
 
     @classmethod
     def _from_shorthand(cls, value: Any) -> Any:

@@ -24,7 +24,9 @@ def connect() -> None:
     coordinator = os.environ.get("SCALING_COORDINATOR")
     if not coordinator or jax.distributed.is_initialized():
         return
-    options: dict[str, Any] = {"heartbeat_timeout_seconds": int(os.environ.get("SCALING_HEARTBEAT_SECONDS", 60))}
+    # How long the others wait for a host that has died, or has failed alone, before they end too.
+    patience = int(os.environ.get("SCALING_HEARTBEAT_SECONDS", 60))
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": patience, "shutdown_timeout_seconds": patience}
     if coordinator != "auto":
         try:
             count, rank = int(os.environ["SCALING_PROCESSES"]), int(os.environ["SCALING_PROCESS_ID"])

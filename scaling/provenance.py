@@ -7,6 +7,9 @@ import platform
 import subprocess
 from pathlib import Path
 
+from scaling import storage
+from scaling.errors import InputError
+
 PACKAGE = Path(__file__).parent
 _DECIDES_A_LOSS = ("model/*.py", "train/*.py", "data/batches.py", "backend.py", "config.py", "mesh.py")
 
@@ -31,6 +34,16 @@ def software() -> dict[str, str]:
         except (OSError, subprocess.CalledProcessError):
             found["commit"] = "unknown"
     return {"python": platform.python_version(), **found}
+
+
+def find_file(name: str, folder: str) -> str:
+    """A file of the user's, or else the one of that name among those shipped in `folder`."""
+    if storage.exists(name) and not storage.is_folder(name):
+        return storage.absolute(name)
+    known = {path.stem: str(path) for path in sorted(shipped(folder).glob("*.yaml"))}
+    if name not in known:
+        raise InputError(f"{name} is neither a file nor one of the names shipped in {folder}/: {', '.join(known)}")
+    return known[name]
 
 
 def shipped(folder: str) -> Path:

@@ -1,5 +1,6 @@
 """The files of a run's folder. docs/formats.md describes them."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from scaling.errors import InputError, Superseded
 from scaling.settings import validate
 
 VERSION = 1
+REPORT_SECONDS = 60  # between a worker's reports of its progress
 Record = dict[str, Any]
 
 
@@ -45,6 +47,9 @@ class RunFolder:
     def result(self) -> Record | None:
         return self._read("result.json")
 
+    def has_ended(self) -> bool:
+        return storage.exists(self.file("result.json"))
+
     def finish(self, result: Record) -> None:
         """A run has one result: the first stays."""
         storage.create(self.file("result.json"), storage.json_bytes({"version": VERSION, **result}))
@@ -59,6 +64,17 @@ class RunFolder:
 
     def report_progress(self, progress: Record) -> None:
         storage.write_json(self.file("progress.json"), {"version": VERSION, **progress})
+
+    def report_failure(self, error: Exception) -> None:
+        with contextlib.suppress(OSError):  # the failure may be a full disk
+            if not isinstance(error, Superseded):
+                record = {"version": VERSION, "claim": self.claims(), "error": f"{type(error).__name__}: {error}"[:300]}
+                storage.write_json(self.file("failure.json"), record)
+
+    def failure(self) -> str | None:
+        """Why the newest worker failed, if it did."""
+        record = self._read("failure.json")
+        return record["error"] if record and record["claim"] == self.claims() else None
 
     def metrics(self) -> list[Record]:
         path = self.file("metrics.jsonl")

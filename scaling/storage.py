@@ -7,7 +7,7 @@ import mmap
 import os
 import posixpath
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import fsspec
@@ -119,6 +119,10 @@ def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
 
 
 def read_bytes(path: PathLike) -> bytes:
+    if not is_local(path):  # one request, so that a file replaced meanwhile is not read half old and half new
+        system, name = _locate(path)
+        with contextlib.suppress(FileNotFoundError):
+            return system.cat_file(name)
     with open_file(path) as file:
         return file.read()
 
@@ -132,9 +136,22 @@ def map_bytes(path: PathLike, sha256: str) -> memoryview:
     """Random access to a file that never changes. One in a bucket is copied into the local cache first."""
     name = absolute(path) if is_local(path) else os.path.join(cache_folder(), "staged", sha256)
     if not is_local(path) and not exists(name):
-        write_bytes(name, read_bytes(path))
+        content = read_bytes(path)
+        if hashlib.sha256(content).hexdigest() != sha256:
+            raise InputError(f"{os.fspath(path)} is damaged: it does not match its digest")
+        write_bytes(name, content)
     with open_file(name) as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def read_ranges(paths: Sequence[str], starts: Sequence[int], length: int) -> list[bytes]:
+    """Stretches of files in one place. A bucket is asked for all of them at once."""
+    system, _ = _locate(paths[0])
+    ends = [start + length for start in starts]
+    parts = system.cat_ranges(list(paths), list(starts), ends, on_error="return")
+    if failure := next((part for part in parts if isinstance(part, Exception)), None):
+        raise OSError(f"could not read from {parent(paths[0])}: {failure}") from failure
+    return parts
 
 
 def read_json(path: PathLike) -> Any:

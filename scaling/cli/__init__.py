@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from scaling.cli import bench, laws, study
+from scaling.cli import cluster, laws, machine, study
 from scaling.errors import InputError, Interrupted, Superseded
 
 app = typer.Typer(
@@ -17,17 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    study.sweep,
-    study.plan,
-    study.prepare,
-    study.train,
-    study.report,
-    laws.fit,
-    laws.reproduce,
-    bench.bench,
-):
+for command in (study.sweep, study.plan, study.prepare, study.train, study.report, laws.fit, laws.reproduce):
     app.command()(command)
+for command in (cluster.launch, cluster.status, cluster.cancel, machine.doctor, machine.bench):
+    app.command()(command)
+app.command(hidden=True)(cluster.work)
 
 
 class _ToStandardError(logging.Handler):

@@ -1,6 +1,7 @@
 """The commands that plan and carry out a study."""
 
 import enum
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -55,40 +56,57 @@ def _print_results(results: "Results", json: bool) -> None:
         print(f"{results.summary}\n\nReport: {results.report}")
 
 
+_PLAN_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "id": str,
+    "layers": str,
+    "width": str,
+    "budget": "{:.3g}".format,
+    "params": format_count,
+    "tokens": format_count,
+    "flops": "{:.3g}".format,
+    "epochs": "{:.3g}".format,
+    "batch_tokens": format_count,
+    "learning_rate": "{:.3g}".format,
+    "mesh": lambda mesh: "×".join(map(str, mesh.values())),
+    "micro_batch": str,
+    "remat": str,
+    "idle_share": "{:.0%}".format,
+    "state_bytes": lambda size: f"{size / 1e9:.3g} GB",
+    "working_bytes_estimate": lambda size: f"{size / 1e9:.2g} GB",
+    "chip_hours": "{:.3g}".format,
+}
+
+
 def plan(
     study: StudyArgument,
+    on: Annotated[str | None, typer.Option(metavar="PROFILE", help="Lay each run out on this cluster profile.")] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Count epochs by the tokens prepared here.")] = None,
     corpus: CorpusOption = None,
     settings: SetOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """List a study's runs, without reading its corpus."""
+    """List a study's runs and their cost, without reading its corpus."""
     from scaling import api
 
-    runs = api.plan(study, out=out, corpus=corpus or (), settings=parse_settings(settings))
-    total = sum(run["flops"] for run in runs)
+    runs = api.plan(study, on=on, out=out, corpus=corpus or (), settings=parse_settings(settings))
+    totals = {key: sum(run[key] for run in runs) for key in ("flops", "chip_hours") if key in runs[0]}
     if json:
-        print_json({"runs": runs, "flops": total})
+        print_json({"runs": runs, **totals})
         return
-    counts = ["budget", "params", "tokens", "flops", "epochs", "batch_tokens", "learning_rate"]
-    print_table(
-        ["id", "layers", "width", *counts],
-        (
-            [run["id"], run["layers"], run["width"], *(format_count(run[key]) if run[key] else "" for key in counts)]
-            for run in runs
-        ),
-    )
-    print(f"\n{len(runs)} runs, {total:.3g} FLOPs in all.")
+    columns = {key: show for key, show in _PLAN_COLUMNS.items() if runs[0].get(key) is not None}
+    print_table(list(columns), ([show(run[key]) for key, show in columns.items()] for run in runs))
+    print(f"\n{len(runs)} runs, {totals['flops']:.3g} FLOPs in all.")
+    if on:
+        print(f"About {totals['chip_hours']:,.3g} chip-hours at the profile's assumed MFU.")
+        print("The mesh is data × fsdp × tensor. Bytes are a chip's: the state exact, the rest an estimate.")
     if repeating := [run for run in runs if run["repeats_data"]]:
         refused = any(run["epochs"] > run["max_epochs"] for run in repeating)
         print(
-            f"{len(repeating)} of them repeat data"
-            + (": the sweep needs data.max_epochs to allow it." if refused else ".")
+            f"{len(repeating)} runs repeat data" + (", which needs your consent: data.max_epochs." if refused else ".")
         )
     elif runs[0]["epochs"] is None:
-        print(
-            f"The corpus's size is not known yet. The longest run needs {format_count(max(run['tokens'] for run in runs))} tokens."
-        )
+        longest = format_count(max(run["tokens"] for run in runs))
+        print(f"The corpus's size is not known yet. The longest run needs {longest} tokens.")
 
 
 def sweep(

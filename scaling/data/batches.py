@@ -86,11 +86,9 @@ class TrainingRows:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """Inputs and targets, as [rows, 2, context]. Step s of a run reads the numbers from s × batch on."""
-        tokens = np.empty((len(numbers), self._context + 1), np.int32)
-        for out, number in zip(tokens, numbers.tolist(), strict=True):
-            pool, shard, row = self._place(number)
-            start = row * self._context
-            out[:] = self._store.read(self._store.train[pool][shard])[start : start + self._context + 1]
+        found = map(self._place, numbers.tolist())
+        places = [(self._store.train[pool][shard], row * self._context) for pool, shard, row in found]
+        tokens = self._store.read(places, self._context + 1)
         return np.stack([tokens[:, :-1], tokens[:, 1:]], 1)
 
 
@@ -105,11 +103,9 @@ class ValidationRows:
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """As `TrainingRows.read`. Numbers past the end give rows that score nothing."""
         tokens = np.full((len(numbers), self._context + 1), self._store.separator, np.int32)
-        for out, number, shard in zip(
-            tokens, numbers, np.searchsorted(self._starts, numbers, "right") - 1, strict=True
-        ):
-            if number < self.rows:
-                start = (number - self._starts[shard]) * self._context
-                window = self._store.read(self._shards[shard])[start : start + self._context + 1]
-                out[: len(window)] = window
+        real = numbers[numbers < self.rows]
+        shards = np.searchsorted(self._starts, real, "right") - 1
+        starts = ((real - self._starts[shards]) * self._context).tolist()
+        places = [(self._shards[shard], start) for shard, start in zip(shards, starts, strict=True)]
+        tokens[numbers < self.rows] = self._store.read(places, self._context + 1)
         return np.stack([tokens[:, :-1], np.where(tokens == self._store.separator, UNSCORED, tokens)[:, 1:]], 1)

@@ -1,5 +1,6 @@
 """Corpora as streams of documents."""
 
+import functools
 import io
 import json
 import logging
@@ -8,12 +9,14 @@ import posixpath
 import re
 import sysconfig
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 from scaling import storage
 from scaling.config import STDLIB, Source
+from scaling.data.token_files import TOKEN_FILE, read_token_file
+from scaling.data.tokenizer import Tokenizer
 from scaling.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_LINE = 64_000_000  # characters of one JSON line
 WHOLE_FILE = 1_000_000  # a text file of more characters is cut into passages
 PASSAGE = 16_000
+PART_BYTES = 2**28
 
 _COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
 _JSON_LINES = re.compile(r"\.(jsonl|ndjson|json)" + _COMPRESSED, re.IGNORECASE)
@@ -35,40 +39,59 @@ _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Corpus:
-    label: str
+class Part:
+    """As much of a corpus as one job tokenizes at a time."""
+
     files: dict[str, str]  # paths, by a name that stays when the corpus is moved
-    documents: Callable[[], Iterator[str]]
+    size: int  # of the files
+    read: Callable[[], Iterator[str]]
 
 
-def open_source(source: Source, folder: str) -> Corpus:
+def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None) -> list[Part]:
     """Finds a source's files, taking a relative path from `folder`. Reads none of them yet."""
     if source.tfds:
-        from scaling.data import tfds
+        return _tfds_parts(source, folder)
+    files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder))
 
-        builder = tfds.open_dataset(source.tfds, folder)
-        files = {name: storage.join(builder.data_dir, name) for name in storage.files_under(builder.data_dir)}
-
-        def read() -> Iterator[str]:
-            for number, row in enumerate(tfds.rows(builder, source.split or "train"), 1):
-                yield _text_of(row, source.field, f"{source.tfds}, example {number}")
-    else:
-        files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder))
-
-        def read() -> Iterator[str]:
-            for path in files.values():
+    def read(paths: Iterable[str]) -> Iterator[str]:
+        for path in paths:
+            if TOKEN_FILE.search(path):
+                yield from read_token_file(path, source.dtype, tokenizer)
+            else:
                 yield from _read_file(path, source.field, alone=len(files) == 1)
 
-    def documents() -> Iterator[str]:
-        found = False
-        for text in read():
-            if text and not text.isspace():
-                found = True
-                yield text
-        if not found:
-            raise InputError(f"the corpus {source.label} holds no text")
+    groups: list[dict[str, str]] = []
+    sizes: list[int] = []
+    for name, path in files.items():
+        if not groups or sizes[-1] >= PART_BYTES:
+            groups.append({})
+            sizes.append(0)
+        groups[-1][name] = path
+        sizes[-1] += storage.size(path)
+    return [
+        Part(group, size, functools.partial(read, group.values())) for group, size in zip(groups, sizes, strict=True)
+    ]
 
-    return Corpus(source.label, files, documents)
+
+def _tfds_parts(source: Source, folder: str) -> list[Part]:
+    from scaling.data import tfds
+
+    builder = tfds.open_dataset(source.tfds or "", folder)
+    splits, sizes = tfds.divide(builder, source.split or "train", PART_BYTES)
+    names = list(sizes)
+
+    def read(split: Any) -> Iterator[str]:
+        for number, row in enumerate(tfds.rows(builder, split), 1):
+            yield _text_of(row, source.field, f"{source.tfds}, example {number} of {split}")
+
+    return [
+        Part(
+            {name: storage.join(builder.data_dir, name) for name in names[index :: len(splits)]},
+            sum(sizes.values()) // len(splits),
+            functools.partial(read, split),
+        )
+        for index, split in enumerate(splits)
+    ]
 
 
 def _stdlib_files() -> dict[str, str]:
@@ -86,7 +109,9 @@ def _stdlib_files() -> dict[str, str]:
 def _find_files(path: str) -> dict[str, str]:
     if storage.is_folder(path):
         names = [name for name in storage.files_under(path) if not re.search(r"(^|/)(\.|__pycache__|__MACOSX)", name)]
-        wanted = [name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name)]
+        wanted = [
+            name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name) or TOKEN_FILE.search(name)
+        ]
         if wanted:  # what lies beside records is their README or index
             wanted += [name for name in names if _TXT.search(name)]
         else:

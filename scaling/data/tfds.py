@@ -1,6 +1,9 @@
 """TensorFlow Datasets, by name or folder. ArrayRecord and Parquet copies are read without TensorFlow."""
 
+import contextlib
 import importlib.util
+import posixpath
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +27,8 @@ def open_dataset(name: str, folder: str) -> tfds.core.DatasetBuilder:
             raise InputError(f"{path} holds no dataset_info.json: name the folder of one version, as in c4/en/3.1.0")
         builder = tfds.builder(name)
         if not builder.is_prepared():
-            builder.download_and_prepare(file_format="array_record")
+            with contextlib.redirect_stdout(sys.stderr):
+                builder.download_and_prepare(file_format="array_record")
         return builder
     except InputError:
         raise
@@ -32,12 +36,25 @@ def open_dataset(name: str, folder: str) -> tfds.core.DatasetBuilder:
         raise InputError(f"cannot open the TFDS dataset {name!r}: {str(error).strip().splitlines()[0]}") from error
 
 
-def rows(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[dict[str, Any]]:
-    """The examples of a split such as `train` or `train[:10%]`, in plain Python values."""
+def _split_info(builder: tfds.core.DatasetBuilder, split: Any) -> Any:
     try:
-        count = builder.info.splits[split].num_examples
+        return builder.info.splits[split]
     except (KeyError, ValueError, AssertionError) as error:
         raise InputError(f"{builder.name} has no split {split!r}; it has {', '.join(builder.info.splits)}") from error
+
+
+def divide(builder: tfds.core.DatasetBuilder, split: str, part_bytes: int) -> tuple[list[Any], dict[str, int]]:
+    """Even parts of a split, and the size of each file that it reads."""
+    info = _split_info(builder, split)
+    used = {posixpath.basename(instruction.filename) for instruction in info.file_instructions}
+    sizes = {name: size for name, size in storage.files_under(builder.data_dir).items() if name in used}
+    count = min(info.num_examples, -(-sum(sizes.values()) // part_bytes))
+    return tfds.even_splits(split, count) if count > 1 else [split], sizes
+
+
+def rows(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[dict[str, Any]]:
+    """The examples of a split such as `train` or `train[:10%]`, in plain Python values."""
+    count = _split_info(builder, split).num_examples
     if builder.info.file_format in tfds.core.FileFormat.with_random_access():
         source = builder.as_data_source(split)
         for start in range(0, count, 256):

@@ -8,7 +8,6 @@ import pydantic
 
 from scaling import provenance, storage
 from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Source
-from scaling.errors import InputError
 from scaling.recipe import Recipe
 from scaling.settings import AnyCase, Count, OneOrMany, Positive, Settings, read_yaml, validate, with_value
 from scaling.shapes import PRESETS, PUBLISHED, published_shape
@@ -93,20 +92,11 @@ class Study(Settings):
         return self
 
 
-def _find(study: str) -> str:
-    if storage.exists(study) and not storage.is_folder(study):
-        return storage.absolute(study)
-    shipped = {path.stem: str(path) for path in sorted(provenance.shipped("experiments").glob("*.yaml"))}
-    if study not in shipped:
-        raise InputError(f"{study} is neither a file nor one of the shipped studies: {', '.join(shipped)}")
-    return shipped[study]
-
-
 def load_study(
     study: storage.PathLike, corpus: Sequence[storage.PathLike] = (), settings: Mapping[str, Any] | None = None
 ) -> tuple[Study, str]:
     """Gives the study, and the folder that its relative paths start from. Those in `corpus` start from here."""
-    path = _find(str(study))
+    path = provenance.find_file(str(study), "experiments")
     document = {"title": posixpath.splitext(posixpath.basename(path))[0], **read_yaml(path)}
     if corpus:
         sources = [{"path": STDLIB if source == STDLIB else storage.absolute(source)} for source in corpus]

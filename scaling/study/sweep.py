@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from scaling import provenance, storage
-from scaling.accounting import count_parameters
+from scaling import provenance
 from scaling.config import DataConfig
 from scaling.data.batches import TrainingRows
 from scaling.data.prepare import Preparation
@@ -15,7 +14,6 @@ from scaling.errors import InputError
 from scaling.study.definition import Study
 from scaling.study.folder import StudyFolder
 from scaling.study.plan import PlannedRun, check_repeats, plan_runs
-from scaling.units import format_count
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,7 @@ class Sweep:
     def _store(self, preparation: Preparation) -> TokenStore:
         path = self.folder.tokens(preparation.data)
         if not TokenStore.exists(path):
-            return preparation.build(path)
+            preparation.build(path)
         store = TokenStore.open(path)
         changed = preparation.changed_since(store)
         if not changed or self.stale == "keep":
@@ -55,7 +53,8 @@ class Sweep:
             raise InputError(
                 f"the corpus has changed since runs in {self.folder.path} were trained: {_some(changed)}. {choice}"
             )
-        return preparation.build(path)
+        preparation.build(path)
+        return TokenStore.open(path)
 
     def _settle_stale_runs(self, runs: Sequence[PlannedRun], store: TokenStore) -> None:
         now, changes, stale = provenance.code_digests(), set(), []
@@ -75,12 +74,22 @@ class Sweep:
         for run in stale if self.stale == "redo" else []:
             self.folder.run(run.id).discard()
 
-    def prepare(self) -> None:
-        """Tokenizes, and refuses all that can be refused before any training."""
+    def check_sources(self) -> list[Preparation]:
+        """Finds the corpus's files, and only then marks the output folder as this study's."""
         datas = {run.spec.data.digest(): run.spec.data for run in self.runs}.values()
         preparations = [Preparation(data, self.base, self.folder.path) for data in datas]
         self.folder.reserve(self.study.title, self.runs)
-        for preparation in preparations:
+        return preparations
+
+    def prepare_share(self, index: int, count: int) -> None:
+        """One of `count` jobs that tokenize a corpus together. The last to end makes the store whole."""
+        for preparation in self.check_sources():
+            if not TokenStore.exists(path := self.folder.tokens(preparation.data)):
+                preparation.build(path, index, count)
+
+    def prepare(self) -> None:
+        """Tokenizes, and refuses all that can be refused before any training."""
+        for preparation in self.check_sources():
             store, runs = self._store(preparation), self._runs_on(preparation.data)
             for context in {run.spec.model.context for run in runs}:
                 rows = TrainingRows(store, preparation.data.shares, context, seed=0).pool_rows
@@ -91,35 +100,15 @@ class Sweep:
     def pending(self, only: Sequence[str] = ()) -> list[PlannedRun]:
         if unknown := sorted(set(only) - {run.id for run in self.runs}):
             raise InputError(f"the study has no run {_some(unknown)}; `scaling plan` lists the ids")
-        chosen = [run for run in self.runs if not only or run.id in only]
-        return [run for run in chosen if not storage.exists(self.folder.run(run.id).file("result.json"))]
+        return [run for run in self.runs if (not only or run.id in only) and not self.folder.run(run.id).has_ended()]
 
     def train(self, only: Sequence[str] = ()) -> None:
         """Prepares, then trains the runs that have no result. Every process of a job calls this."""
         from scaling import hosts
-        from scaling.backend import use_compilation_cache
-        from scaling.layout import choose_layout
-        from scaling.train.pretrain import pretrain
-        from scaling.train.setup import this_machine
+        from scaling.study import worker
 
         hosts.connect()
-        use_compilation_cache()
-        for run in self.pending(only):
-            spec = run.spec
-            choose_layout(
-                spec.model, spec.optimizer.name, spec.batch, self.study.execution, this_machine(spec.precision)
-            )
+        worker.check_fit(self.pending(only), self.study.execution)
         hosts.from_leader(self.prepare)
-        for number, run in enumerate(self.runs, 1):
-            # Asked anew for each run, since another worker may have finished it meanwhile.
-            if (only and run.id not in only) or not hosts.from_leader(lambda run=run: bool(self.pending([run.id]))):  # type: ignore[misc]
-                continue
-            spec, store = run.spec, TokenStore.open(self.folder.tokens(run.spec.data))
-            size = f"{format_count(count_parameters(spec.model).total)} parameters, {format_count(spec.tokens)} tokens"
-            title = f"[{number}/{len(self.runs)}] {run.id}"
-            result = pretrain(spec, store, self.folder.run(run.id), self.study.execution, title)
-            if result["status"] == "done":
-                loss = result["validation"][spec.data.main_validation]["loss"]
-                log.info("%s  %s: loss %.4f in %.1f s", title, size, loss, result["seconds"])
-            else:
-                log.warning("%s  %s: diverged, since %s", title, size, result["reason"])
+        chosen = [run for run in self.runs if not only or run.id in only]
+        worker.train_runs(self.folder, chosen, self.study.execution)

@@ -4,8 +4,6 @@ import collections
 import contextlib
 import logging
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from scaling import checkpoint, hosts
+from scaling import checkpoint, hosts, signals
 from scaling.config import Execution, OptimizerConfig, Schedule
-from scaling.errors import Interrupted
 from scaling.model import Params
 from scaling.progress import Progress, progress_bar
-from scaling.records import Record, RunFolder
+from scaling.records import REPORT_SECONDS, Record, RunFolder
 from scaling.train.metrics import MetricsLog
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.step import State, Trainer
@@ -30,7 +27,6 @@ log = logging.getLogger(__name__)
 # What a host may ask for. A request rides through the step and comes back as the highest of all hosts', so they
 # act on it at the same step without any further exchange.
 CARRY_ON, FLUSH, SAVE, STOP = range(4)
-_FLUSH_SECONDS = 60
 _LAG = 2  # steps in flight before the oldest one's loss is read, so that the devices never wait for the host
 _PREFETCH = 4
 
@@ -53,25 +49,6 @@ class Job:
 
 class Diverged(Exception):
     pass
-
-
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """SIGTERM and Ctrl-C ask for a save and a stop. A second Ctrl-C stops at once."""
-    caught: list[int] = []
-
-    def catch(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in caught:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    wanted = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, catch) for number in wanted}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
@@ -104,13 +81,13 @@ class Loop:
         """Spent on the steps that count: not on those lost to a kill."""
         return time.monotonic() - self._started
 
-    def _request(self, signals: list[int]) -> int:
+    def _request(self) -> int:
         now = time.monotonic()
-        if signals:
+        if signals.stop_requested():
             return STOP
         if now - self._saved_at > self.execution.save_seconds:
             return SAVE
-        return FLUSH if now - self._flushed_at > _FLUSH_SECONDS else CARRY_ON
+        return FLUSH if now - self._flushed_at > REPORT_SECONDS else CARRY_ON
 
     def _settle(self, leave: int, progress: Progress) -> int:
         """Reads the results of all but the last few steps, and gives the highest request among them."""
@@ -141,12 +118,12 @@ class Loop:
         every = self.execution.validate_every
         return bool(every and step % every == 0 and step < self.job.schedule.steps)
 
-    def flush(self) -> None:
+    def flush(self, stopped: bool = False) -> None:
         def write() -> None:
             self.run.check_claim(self.claim)
             self.metrics.flush()
             mfu = self.tokens_per_second / self.job.peak_rate
-            self.run.report_progress({"step": self.step, "time": time.time(), "mfu": mfu, "claim": self.claim})
+            self.run.report_progress({"step": self.step, "time": time.time(), "mfu": mfu, "stopped": stopped})
 
         hosts.from_leader(write)
         self._flushed_at = time.monotonic()
@@ -163,14 +140,13 @@ class Loop:
         self.flush()
         with (
             contextlib.closing(self.saver),
-            _caught_signals() as signals,
             progress_bar(
                 job.title, steps * job.batch_tokens, "tokens", self.step * job.batch_tokens, job.peak_rate
             ) as bar,
         ):
             for batch in _prefetched(job.batch, range(self.step, steps)):
                 hyperparameters = pack_hyperparameters(job.optimizer, job.schedule.factor(self.step))
-                asking = job.trainer.request(self._request(signals))
+                asking = job.trainer.request(self._request())
                 self.state, report = job.trainer.step(self.state, batch, hyperparameters, asking)
                 self.step += 1
                 report.copy_to_host_async()
@@ -189,6 +165,7 @@ class Loop:
                 if request == STOP:
                     break
             self.saver.wait()
-        if not hosts.on_all(not signals):
+        if self.step < steps:
+            self.flush(stopped=True)
             log.info("%s: saved at step %d", job.title, self.step)
-            raise KeyboardInterrupt if signal.SIGINT in signals else Interrupted
+            raise signals.interruption()

@@ -37,7 +37,7 @@ class Trainer:
         self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self.init = self._compile(self._init, out_shardings=self._shardings)
         self.step = self._compile(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
-        self.gradients = self._compile(self._gradients)
+        self.gradients = self._compile(self._gradients, out_shardings=self._replicated)  # for checks
         self.score = self._compile(self._score, out_shardings=self._replicated)
         self.request = functools.cache(self._request)
 
@@ -100,15 +100,10 @@ class Trainer:
         """Makes a batch from `read_rows(numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
         shape = (*numbers.shape, 2, self.model.config.context)
         placed = sharding(BATCH_AXES, shape, self.mesh)
-        parts: dict[int | None, np.ndarray] = {}
-
-        def read(index: Any) -> np.ndarray:
-            if index[1].start not in parts:  # devices along the tensor axis hold the same rows
-                mine = numbers[index[:2]]
-                parts[index[1].start] = read_rows(mine.ravel()).reshape(*mine.shape, *shape[2:])
-            return parts[index[1].start]
-
-        return jax.make_array_from_callback(shape, placed, read)
+        # Devices along the tensor axis hold the same rows. One read serves all, which counts in a bucket.
+        wanted = np.unique([numbers[index[:2]] for index in placed.addressable_devices_indices_map(shape).values()])
+        rows = read_rows(wanted)
+        return jax.make_array_from_callback(shape, placed, lambda index: rows[wanted.searchsorted(numbers[index[:2]])])
 
 
 # Runs of one shape share a trainer, and with it the compiled programs.

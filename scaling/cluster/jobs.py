@@ -1,0 +1,46 @@
+"""The record of each launch, in the output folder: its jobs, their runs, and all that a worker needs to know."""
+
+from scaling import storage
+from scaling.cluster.profile import Profile
+from scaling.config import Execution
+from scaling.errors import InputError
+from scaling.settings import Settings, digest_of, validate
+from scaling.study.folder import StudyFolder
+
+VERSION = 1
+
+
+class Launch(Settings):
+    name: str
+    profile: Profile
+    execution: Execution
+    code: str  # a digest of the package's source
+    jobs: tuple[tuple[str, ...], ...]  # each job's runs, in order; a job that prepares data has none
+    study: dict | None = None  # for those jobs: the study's settings, and the folder that its paths start from
+    base: str | None = None
+
+    def job_name(self, index: int | str) -> str:
+        return f"{self.name}-{index}"
+
+    def record(self, folder: StudyFolder) -> None:
+        record = {"version": VERSION, **self.model_dump(mode="json")}
+        if not storage.create(folder.file("jobs", f"{self.name}.json"), storage.json_bytes(record)):
+            raise InputError(f"another launch into {folder.path} is under way; see `scaling status`")
+
+
+def read_launch(folder: StudyFolder, name: str) -> Launch:
+    path = folder.file("jobs", f"{name}.json")
+    record = storage.read_versioned(path, VERSION)
+    del record["version"]
+    return validate(Launch, record, path)
+
+
+def launches(folder: StudyFolder) -> list[Launch]:
+    """Oldest first."""
+    names = [name.removesuffix(".json") for name in storage.names_in(folder.file("jobs")) if name.endswith(".json")]
+    return [read_launch(folder, name) for name in sorted(names, key=lambda name: int(name.rpartition("-")[2]))]
+
+
+def launch_name(folder: StudyFolder, number: int) -> str:
+    """Holds no text of the user's, so it suits every engine. Kubernetes adds to it, and allows 63 characters."""
+    return f"scaling-{digest_of(folder.path)[:8]}-{number}"

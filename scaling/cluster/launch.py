@@ -1,0 +1,113 @@
+"""Submits what a study lacks, and cancels it."""
+
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scaling import storage
+from scaling.cluster import code
+from scaling.cluster.engines import engine_for
+from scaling.cluster.jobs import Launch, launch_name, launches
+from scaling.cluster.profile import Profile
+from scaling.errors import InputError
+from scaling.study.folder import StudyFolder
+from scaling.study.plan import PlannedRun
+from scaling.study.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+
+class LiveJob(NamedTuple):
+    launch: Launch
+    index: int
+    handle: str
+
+
+def live_jobs(folder: StudyFolder) -> list[LiveJob]:
+    """Asks the engines, which alone know."""
+    ask = functools.cache(lambda profile: engine_for(profile, folder).live())
+    return [
+        LiveJob(launch, index, handle)
+        for launch in launches(folder)
+        for index in range(len(launch.jobs))
+        if (handle := ask(launch.profile).get(launch.job_name(index)))
+    ]
+
+
+def share_out(hours: dict[str, float], most_jobs: int, job_hours: float) -> list[list[str]]:
+    """Longest first, each run goes to the job with the least work. A job then starts with its shortest."""
+    count = min(most_jobs, len(hours), math.ceil(sum(min(job_hours, time) for time in hours.values()) / job_hours))
+    jobs: list[list[str]] = [[] for _ in range(count)]
+    loads = [0.0] * count
+    for run in sorted(hours, key=lambda run: -hours[run]) if count else []:
+        least = loads.index(min(loads))
+        jobs[least].insert(0, run)
+        loads[least] += hours[run]
+    return jobs
+
+
+class Launcher:
+    def __init__(self, sweep: Sweep, profile: Profile) -> None:
+        self.sweep, self.profile, self.folder = sweep, profile, sweep.folder
+        self.engine = engine_for(profile, self.folder)
+        execution = sweep.study.execution
+        self._hours = {run.id: profile.hours(run.spec, profile.layout(run.spec, execution)) for run in sweep.runs}
+
+    def _launch(self, number: int, runs: Sequence[PlannedRun], most_jobs: int, prepare_jobs: int | None) -> Launch:
+        settings = {"profile": self.profile, "execution": self.sweep.study.execution, "code": code.digest()}
+        if prepare_jobs:
+            study = self.sweep.study.model_dump(mode="json", exclude_unset=True)
+            settings |= {"jobs": [[]] * prepare_jobs, "study": study, "base": self.sweep.base}
+        else:
+            settings["jobs"] = share_out(
+                {run.id: self._hours[run.id] for run in runs}, most_jobs, self.profile.job_hours
+            )
+        return Launch.model_validate({"name": launch_name(self.folder, number), **settings})
+
+    def preview(self, prepare_jobs: int | None = None) -> list[str]:
+        """The job files of a first launch. It asks no engine and reads no folder."""
+        return self.engine.files(self._launch(1, self.sweep.runs, self.profile.max_jobs, prepare_jobs))
+
+    def submit(self, prepare_jobs: int | None = None) -> list[str]:
+        """Gives the names of the new jobs. With `prepare_jobs`, they tokenize the corpus and train nothing."""
+        if self.profile.engine != "slurm" and self.profile.chip != "cpu":
+            sources = (
+                [source for run in self.sweep.runs[:1] for source in run.spec.data.sources] if prepare_jobs else []
+            )
+            paths = [self.folder.path, *(storage.resolve(source.label, self.sweep.base) for source in sources)]
+            if local := next(filter(storage.is_local, paths), None):
+                raise InputError(f"cloud machines cannot see {local}: use a bucket, as in gs://bucket/study")
+        self.engine.live()  # a missing engine shows before the corpus is prepared
+        earlier, live = launches(self.folder), live_jobs(self.folder)
+        if live and (self.sweep.stale == "redo" or prepare_jobs or any(job.launch.study for job in live)):
+            raise InputError(
+                f"{len(live)} jobs are at work in {self.folder.path}: wait for them, or `scaling cancel` them"
+            )
+        if prepare_jobs:
+            self.sweep.check_sources()
+        else:
+            self.sweep.prepare()
+        taken = {run for job in live for run in job.launch.jobs[job.index]}
+        waiting = [run for run in self.sweep.pending() if run.id not in taken]
+        launch = self._launch(len(earlier) + 1, waiting, max(0, self.profile.max_jobs - len(live)), prepare_jobs)
+        if not launch.jobs:
+            cause = f"{len(waiting)} runs wait for one of the {len(live)} live jobs to end: launch again then"
+            log.info("Nothing submitted: %s.", cause if waiting else "each run has ended or has a live job")
+            return []
+        self.engine.files(launch)
+        launch.record(self.folder)
+        self.engine.submit(launch)
+        return [launch.job_name(index) for index in range(len(launch.jobs))]
+
+
+def cancel(folder: StudyFolder) -> list[str]:
+    """Gives the names of the jobs that were live. What they saved stays, and a new launch resumes from it."""
+    folder.read()
+    live = live_jobs(folder)
+    for name, launch in {job.launch.name: job.launch for job in live}.items():
+        # First, so that a job that is told to stop does not ask to be started again.
+        storage.write_bytes(folder.file("jobs", f"{name}.cancelled"), b"")
+        engine_for(launch.profile, folder).cancel([job.handle for job in live if job.launch.name == name])
+    return [job.launch.job_name(job.index) for job in live]

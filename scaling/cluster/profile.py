@@ -1,0 +1,132 @@
+"""A profile: what one job gets, and the engine that provides it."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from scaling import provenance
+from scaling.accounting import flops_per_token
+from scaling.config import Execution, RunSpec
+from scaling.errors import InputError
+from scaling.hardware import CHIPS
+from scaling.layout import Layout, Machine, choose_layout
+from scaling.settings import AnyCase, Count, Fraction, Positive, Settings, read_yaml, validate, with_value
+
+Word = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.,:/@+=-]*$")]
+
+
+class SkyPilot(Settings):
+    accelerators: Word  # of one node; a TPU slice is one node
+    nodes: Count = 1
+    infra: Word | None = None  # as in gcp/us-central1; pin it beside the bucket
+    runtime_version: Word | None = None
+    spot: bool = True
+    disk_size: Count = 100  # GB
+
+
+class JobSet(Settings):
+    image: Word  # built from launch/Dockerfile
+    accelerator: Word
+    topology: Word  # of one slice
+    slices: Count = 1
+    chips_per_host: Count = 4
+    namespace: Word = "default"
+    service_account: Word | None = None
+    queue: Word | None = None  # Kueue's
+    spot: bool = True
+
+
+class Slurm(Settings):
+    nodes: Count = 1
+    time: Word = "24:00:00"
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    constraint: Word | None = None
+    cpus_per_task: Count = 8
+    memory: Word = "0"  # of a node, as in 64G; 0 is all
+    warning_seconds: Count = 180  # before the time limit, to save in
+
+
+class Profile(Settings):
+    chip: Annotated[Literal[(*CHIPS, "cpu")], AnyCase]  # type: ignore[valid-type]
+    chips: Annotated[Count, pydantic.Field(le=100_000)]  # of one job
+    max_jobs: Annotated[Count, pydantic.Field(le=1000)] = 4  # at once
+    job_hours: Positive = 2.0  # shorter runs share a job until it lasts about this long
+    mfu: Annotated[Fraction, pydantic.Field(gt=0)] = 0.4  # assumed, for the estimate of time
+    retries: Count = 3  # after an error; restarts after a preemption do not count
+    skypilot: SkyPilot | None = None
+    jobset: JobSet | None = None
+    slurm: Slurm | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if sum(section is not None for section in (self.skypilot, self.jobset, self.slurm)) != 1:
+            raise ValueError("a profile has exactly one of the sections `skypilot`, `jobset` and `slurm`")
+        group = self.jobset.slices * self.jobset.chips_per_host if self.jobset else (self.slurm or self.skypilot).nodes  # type: ignore[union-attr]
+        if self.chips % group:
+            raise ValueError(f"{self.chips} chips do not split evenly over the hosts")
+        if self.skypilot and self.platform == "tpu" and not self.skypilot.runtime_version:
+            raise ValueError("skypilot.runtime_version is needed for a TPU: SkyPilot's default is wrong for some")
+        return self
+
+    @property
+    def engine(self) -> str:
+        return "skypilot" if self.skypilot else "jobset" if self.jobset else "slurm"
+
+    @property
+    def platform(self) -> str:
+        if self.chip == "cpu":
+            return "cpu"
+        return "tpu" if CHIPS[self.chip].device_kinds[0].startswith("TPU") else "gpu"
+
+    @property
+    def devices(self) -> int:
+        return self.chips * (CHIPS[self.chip].devices if self.chip in CHIPS else 1)
+
+    def _layout(self, spec: RunSpec, execution: Execution, times: int) -> Layout:
+        machine = Machine("cpu", self.devices * times)
+        if chip := CHIPS.get(self.chip):
+            itemsize = 4 if spec.precision == "float32" else 2
+            machine = Machine(self.platform, self.devices * times, chip.memory / chip.devices, itemsize)
+        return choose_layout(spec.model, spec.optimizer.name, spec.batch, execution, machine)
+
+    def layout(self, spec: RunSpec, execution: Execution) -> Layout:
+        try:
+            return self._layout(spec, execution, 1)
+        except InputError as error:
+            problem = f"run {spec.id} does not fit {self.chips} × {self.chip}: {error}."
+        for times in (2**power for power in range(1, 11)):
+            with contextlib.suppress(InputError):
+                self._layout(spec, execution, times)
+                problem += f" It would fit {self.chips * times} of these chips."
+                break
+        raise InputError(problem)
+
+    def hours(self, spec: RunSpec, layout: Layout) -> float:
+        """At the assumed MFU. Chips that the batch is too small to fill are paid for all the same."""
+        peak = CHIPS[self.chip].flops if self.chip in CHIPS else 5e10
+        return (
+            flops_per_token(spec.model) * spec.tokens * layout.rows / spec.batch / (self.chips * peak * self.mfu) / 3600
+        )
+
+    def describe(self, spec: RunSpec, execution: Execution) -> dict[str, Any]:
+        layout = self.layout(spec, execution)
+        return {
+            "mesh": dict(zip(("data", "fsdp", "tensor"), layout.mesh, strict=True)),
+            "micro_batch": layout.micro_batch,
+            "remat": layout.remat,
+            "idle_share": 1 - spec.batch / layout.rows,
+            "state_bytes": layout.state_bytes * self.devices // self.chips,
+            "working_bytes_estimate": layout.working_bytes * self.devices // self.chips,
+            "chip_hours": self.hours(spec, layout) * self.chips,
+        }
+
+
+def load_profile(name: str, settings: Mapping[str, Any] | None = None) -> Profile:
+    document = read_yaml(provenance.find_file(name, "launch"))
+    for key, value in (settings or {}).items():
+        document = with_value(document, key.lower(), value)
+    return validate(Profile, document, name)

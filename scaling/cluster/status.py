@@ -1,0 +1,74 @@
+"""Where each run of a study stands, from its records and from the engine that runs it. Nothing is written."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from scaling import storage
+from scaling.accounting import count_parameters
+from scaling.cluster.engines import engine_for
+from scaling.cluster.jobs import launches
+from scaling.cluster.launch import live_jobs
+from scaling.errors import InputError
+from scaling.records import REPORT_SECONDS, Record, RunFolder
+from scaling.study.folder import StudyFolder
+from scaling.study.plan import PlannedRun
+
+log = logging.getLogger(__name__)
+
+STALLED_SECONDS = 900  # a worker reports each minute, but not while it compiles or restores
+
+
+def _unfinished(run: RunFolder, progress: Record | None, job: str | None) -> tuple[str, str]:
+    """The state and its reason. `job` is live, gone, cancelled or unknown; None if the run was never launched."""
+    if failure := run.failure():
+        return "failed", failure
+    silent = time.time() - progress["time"] if progress and not progress["stopped"] else None
+    # A run that still reports is alive whatever became of its job: someone may have taken it up by hand.
+    if job in ("gone", "cancelled") and (silent is None or silent > 2 * REPORT_SECONDS):
+        return ("failed", "its job ended before it did") if job == "gone" else ("pending", "cancelled")
+    if silent is None:
+        return "queued" if job else "pending", "stopped by a signal" if progress else ""
+    return ("stalled", f"no word for {silent / 60:.0f} minutes") if silent > STALLED_SECONDS else ("running", "")
+
+
+def status(folder: StudyFolder) -> list[dict[str, Any]]:
+    _, runs = folder.read()
+    try:
+        live = {job.launch.job_name(job.index) for job in live_jobs(folder)}
+    except InputError as error:
+        live = None
+        log.warning("Going by the records alone, since %s", error)
+    jobs, logs, working = {}, {}, set()
+    for launch in launches(folder):
+        ended = "cancelled" if storage.exists(folder.file("jobs", f"{launch.name}.cancelled")) else "gone"
+        for index, members in enumerate(launch.jobs):
+            name = launch.job_name(index)
+            state = "unknown" if live is None and ended == "gone" else "live" if name in (live or ()) else ended
+            jobs |= dict.fromkeys(members, state)
+            logs |= dict.fromkeys(members, engine_for(launch.profile, folder).log(name))
+            working |= {name} if launch.study and state == "live" else set()
+    if working:
+        log.info("%d jobs are preparing the corpus.", len(working))
+
+    def row(run: PlannedRun) -> dict[str, Any]:
+        run_folder = folder.run(run.id)
+        result, progress = run_folder.result(), run_folder.progress()
+        job = jobs.get(run.id)
+        state, reason = (
+            (result["status"], result.get("reason", "")) if result else _unfinished(run_folder, progress, job)
+        )
+        return {
+            "run": run.id,
+            "params": count_parameters(run.spec.model).total,
+            "state": state,
+            "progress": progress["step"] / run.spec.schedule.steps if progress else 0.0,
+            "mfu": (result or progress or {}).get("mfu"),
+            "restarts": max(0, run_folder.claims() - 1),
+            "reason": reason,
+            "log": logs.get(run.id, ""),
+        }
+
+    with ThreadPoolExecutor(1 if storage.is_local(folder.path) else 32) as pool:  # a bucket answers slowly
+        return list(pool.map(row, runs))

@@ -1,0 +1,44 @@
+"""What runs inside a job. It is safe to repeat, resumes by itself, and succeeds only once its results are stored."""
+
+import jax
+
+from scaling import hosts
+from scaling.cluster import code
+from scaling.cluster.jobs import read_launch
+from scaling.errors import InputError
+from scaling.settings import validate
+from scaling.study import results, worker
+from scaling.study.definition import Study
+from scaling.study.folder import StudyFolder
+from scaling.study.sweep import Sweep
+
+
+def work(folder: StudyFolder, job: str) -> None:
+    name, _, index = job.rpartition("-")
+    launch = read_launch(folder, name)
+    if not (index.isdecimal() and int(index) < len(launch.jobs)):
+        raise InputError(f"the launch {name} has no job {index!r}")
+    if launch.code != code.digest():
+        raise InputError(f"this is not the code that {name} was launched with")
+    if launch.study:
+        Sweep(validate(Study, launch.study, name), launch.base or "", folder).prepare_share(
+            int(index), len(launch.jobs)
+        )
+        return
+    hosts.connect()
+    planned, found = (launch.profile.devices, launch.profile.platform), (jax.device_count(), jax.default_backend())
+    if found != planned:
+        raise InputError("the job was planned for {} {} devices, but JAX finds {} {}".format(*planned, *found))
+    runs = {run.id: run for run in folder.read()[1]}
+
+    def order() -> list[str]:
+        """A run that failed goes last, so that after a restart it holds no other up."""
+        mine = [run for run in launch.jobs[int(index)] if run in runs]
+        return sorted(mine, key=lambda run: folder.run(run).failure() is not None)
+
+    def report_if_last() -> None:
+        if all(folder.run(run.id).has_ended() for run in folder.read()[1]):
+            results.report(folder)
+
+    worker.train_runs(folder, [runs[run] for run in hosts.from_leader(order)], launch.execution)
+    hosts.from_leader(report_if_last)

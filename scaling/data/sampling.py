@@ -1,0 +1,53 @@
+"""Random samples of documents, chosen by a hash of their text, so that neither order nor duplicates affect them."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+
+class Document(NamedTuple):
+    key: int
+    size: int  # UTF-8 bytes
+    text: str
+
+    @classmethod
+    def of(cls, text: str) -> "Document":
+        raw = text.encode()
+        return cls(int.from_bytes(hashlib.sha256(raw).digest()[:16]), len(raw), text)
+
+
+def head(documents: Iterable[Document], size: float) -> Iterator[Document]:
+    """The first documents, until they reach `size` bytes."""
+    for document in documents:
+        yield document
+        size -= document.size
+        if size <= 0:
+            return
+
+
+def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document]]:
+    """Gives the total size, and the distinct documents with the lowest keys."""
+    total, sampled, keys = 0, 0, set()
+    heap: list[tuple[int, Document]] = []
+    for document in documents:
+        total += document.size
+        if document.key not in keys:
+            keys.add(document.key)
+            heapq.heappush(heap, (-document.key, document))
+            sampled += document.size
+            while len(heap) > 2 and sampled - heap[0][1].size >= sample_bytes:
+                dropped = heapq.heappop(heap)[1]
+                keys.remove(dropped.key)
+                sampled -= dropped.size
+    return total, sorted(document for _, document in heap)
+
+
+def fill(candidates: Sequence[Document], room: float) -> list[Document]:
+    """The first documents that fit, or else the smallest one."""
+    chosen = []
+    for document in candidates:
+        if document.size <= room:
+            chosen.append(document)
+            room -= document.size
+    return chosen or sorted(candidates, key=lambda document: document.size)[:1]

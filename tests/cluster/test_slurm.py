@@ -1,0 +1,94 @@
+"""A real Slurm, in a network namespace of its own."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.support import run, run_folders, saved_steps, wait_until, write_study
+
+pytestmark = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare"])),
+    reason="needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2",
+)
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    """Gives the prefix that runs a command on the cluster's network."""
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(host=socket.gethostname().partition(".")[0], folder=folder))
+    (folder / "munge.key").write_bytes(os.urandom(64))
+    (folder / "munge.key").chmod(0o600)
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    with contextlib.ExitStack() as stack, open(folder / "daemons.log", "w") as log:
+
+        def daemon(*command):
+            process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            stack.callback(process.terminate)
+            return process
+
+        network = f"ip link set lo up && ip address add 127.0.0.2/8 dev lo && touch {folder}/up && exec sleep 3600"
+        holder = daemon("unshare", "--net", "sh", "-c", network)
+        wait_until((folder / "up").exists, holder)
+        inside = ["nsenter", f"--target={holder.pid}", "--net"]
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        munge = daemon(*inside, "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        wait_until((folder / "munge.socket").exists, munge)
+        daemon(*inside, "slurmctld", "-D")
+        daemon(*inside, "slurmd", "-D", "-N", "localhost")
+        stack.callback(subprocess.run, [*inside, "scancel", "--user=root"], check=False)
+        yield inside
+
+
+def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, tmp_path):
+    def ask(*command):
+        time.sleep(0.3)
+        return subprocess.run([*slurm, *command], capture_output=True, text=True, check=False).stdout.split()
+
+    wait_until(lambda: ask("sinfo", "--noheader", "--format=%t") == ["idle"], seconds=60)
+    study, out = (
+        write_study(tmp_path, tokens=[200 * 256, 220 * 256], execution={"save_every": 20}),
+        tmp_path / "a 'b' $c %j",
+    )
+    (tmp_path / "cluster.yaml").write_text("chip: cpu\nchips: 2\njob_hours: 1e-9\nslurm: {cpus_per_task: 1}\n")
+    launch = ["launch", study, "--on", tmp_path / "cluster.yaml", "--out", out]
+    assert run(*launch, prefix=slurm)[0].count("Submitted") == 2
+    wait_until(lambda: saved_steps(out) or not ask("squeue", "--noheader"))
+    ask("scancel", "--signal=TERM", *ask("squeue", "--noheader", "--states=running", "--format=%i"))
+    assert run(*launch, prefix=slurm)[0] == ""
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    logs = "".join(path.read_text() for path in Path(out, "jobs").glob("*.log"))
+    assert "saved at step" in logs and "resuming at step" in logs, logs
+    states = json.loads(run("status", out, "--json", prefix=slurm)[0])["runs"]
+    assert sorted((row["state"], row["restarts"]) for row in states) == [("done", 0), ("done", 1)], logs
+    assert [folder.result()["layout"]["mesh"] for folder in run_folders(out)] == [[2, 1, 1]] * 2
+    assert list(pd.read_csv(out / "results.csv").status) == ["done", "done"]
+    assert (out / "report.html").exists()

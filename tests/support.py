@@ -1,0 +1,129 @@
+"""A tiny study on made-up text, and ways to run it as a user would."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from scaling.study.folder import StudyFolder
+
+ROOT = Path(__file__).parent.parent
+
+
+def prose(documents=120, seed=0, words=150):
+    """Made-up words, each of which favours a few successors, so that a tiny model has something to learn."""
+    language = random.Random(0)
+    lexicon = ["".join(language.choices("abcdefghilmnoprstu", k=language.randint(2, 7))) for _ in range(200)]
+    successors = {word: language.sample(lexicon, 4) for word in lexicon}
+    chance, texts = random.Random(seed), []
+    for _ in range(documents):
+        text = [chance.choice(lexicon)]
+        while len(text) < words:
+            text.append(chance.choice(successors[text[-1]]))
+        texts.append(" ".join(text) + ".\n")
+    return texts
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_study(folder, **changes):
+    """Two runs of one shape, of 30 and 60 steps."""
+    write_jsonl(folder / "corpus.jsonl", prose())
+    study = {
+        "data": {"sources": "corpus.jsonl", "tokenizer": {"vocab": 300}},
+        "model": {"preset": "modern", "context": 32},
+        "sizes": [{"width": 32, "layers": 2}],
+        "tokens": [30 * 256, 60 * 256],
+        "train": {"batch_tokens": 256, "precision": "float32"},
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(study | changes, sort_keys=False))
+    return folder / "study.yaml"
+
+
+def start(*arguments, env=None, prefix=(), cwd=None, **options):
+    """The command in a process of its own, on one device."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (env or {})
+    command = [*prefix, sys.executable, "-m", "scaling", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, cwd=cwd or ROOT, text=True, **pipes | options)
+
+
+def finish(process, code=0, seconds=400):
+    try:
+        output, errors = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert code is None or process.returncode == code, errors
+    return output, errors
+
+
+def run(*arguments, code=0, **options):
+    return finish(start(*arguments, **options), code)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def hosts(count, *arguments, env=None):
+    job = {"SCALING_COORDINATOR": f"127.0.0.1:{free_port()}", "SCALING_PROCESSES": str(count)} | (env or {})
+    processes = [start(*arguments, env=job | {"SCALING_PROCESS_ID": str(rank)}) for rank in range(count)]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def wait_until(condition, *processes, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        for process in processes:
+            assert process.poll() is None or condition(), process.communicate()[1]
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def run_folders(out):
+    folder = StudyFolder(str(out))
+    return [folder.run(run.id) for run in folder.read()[1]]
+
+
+def saved_steps(out):
+    return sorted(int(path.name[:9]) for path in Path(out).glob("runs/*/checkpoints/*.json"))
+
+
+def outcome(out):
+    """All that must be the same, bit for bit, however often a sweep was stopped."""
+    import numpy as np
+    import orbax.checkpoint as ocp
+
+    from scaling import checkpoint
+
+    found = []
+    for folder in run_folders(out):
+        step, name = checkpoint.saved(folder)[-1]
+        reader, path = ocp.PyTreeCheckpointer(), folder.file("checkpoints", name)
+        as_numpy = dict.fromkeys(reader.metadata(path).item_metadata.tree, ocp.RestoreArgs(restore_type=np.ndarray))
+        state = {key: array.tobytes() for key, array in reader.restore(path, restore_args=as_numpy).items()}
+        metrics = [{key: row[key] for key in row.keys() - {"seconds", "mfu"}} for row in folder.metrics()]
+        found.append((step, state, metrics, folder.result()["validation"]))
+    return found
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,164 @@
+"""Real processes, really killed."""
+
+import errno
+import os
+import shutil
+import signal
+
+import pytest
+
+from scaling import api, checkpoint, storage
+from scaling.errors import Superseded
+from scaling.study.folder import StudyFolder
+from tests import chaos
+from tests.support import (
+    contents,
+    finish,
+    hosts,
+    outcome,
+    run,
+    run_folders,
+    saved_steps,
+    start,
+    wait_until,
+    write_study,
+)
+
+STEPS = 500  # about two epochs
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    data = {"sources": "corpus.jsonl", "tokenizer": {"vocab": 300}, "max_epochs": 3}
+    study = write_study(folder, tokens=STEPS * 256, data=data, execution={"save_every": 50})
+    run("train", study, "--out", folder / "unbroken")
+    return study
+
+
+def test_kills_and_signals_change_no_bit(study, tmp_path):
+    out, unbroken = tmp_path / "out", study.parent / "unbroken"
+    (row,) = api.plan(study, out=unbroken)
+    edge = int(STEPS / row["epochs"])
+
+    def stop(condition, number, code, *options):
+        process = start("train", study, "--out", out, *options)
+        wait_until(condition, process)
+        process.send_signal(number)
+        return finish(process, code)[1]
+
+    def past(step):
+        return lambda: max(saved_steps(out), default=0) >= step
+
+    stop(lambda: any(out.glob("runs/*/progress.json")), signal.SIGKILL, -9)  # before any checkpoint
+    assert "saved at step" in stop(past(50), signal.SIGTERM, 42)
+    assert [(row["state"], row["restarts"]) for row in api.status(out)] == [("pending", 1)]
+    stop(past(edge), signal.SIGKILL, -9, f"--set=execution.save_every={edge}")
+    # One flipped bit in the newest checkpoint's largest file.
+    newest = max(out.glob("runs/*/checkpoints/*.json")).with_suffix("")
+    largest = max((path for path in newest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    errors = stop(past(edge + 1), signal.SIGINT, 130)
+    assert f"Checkpoint {newest.name}" in errors and "Run the same command again" in errors
+    run("train", study, "--out", out)
+    assert outcome(out) == outcome(unbroken)
+    assert saved_steps(out) == [STEPS]
+
+
+def test_chaos(tmp_path):
+    assert chaos.kill_repeatedly(tmp_path, kills=4, seed=0)["kills"] == 4
+
+
+def test_the_newest_claim_wins(study, tmp_path):
+    out = tmp_path / "out"
+    older = start("train", study, "--out", out)
+    try:
+        wait_until(lambda: saved_steps(out), older)
+        older.send_signal(signal.SIGSTOP)
+        run("train", study, "--out", out)
+        before = contents(out)
+    finally:
+        older.send_signal(signal.SIGCONT)
+    assert "a newer worker has taken over" in finish(older, code=3)[1]
+    assert contents(out).items() >= before.items()
+    assert outcome(out) == outcome(study.parent / "unbroken")
+
+
+def test_a_checkpoint_goes_from_2_hosts_to_4_to_1(study, tmp_path):
+    out, timer = tmp_path / "out", "--set=execution.save_seconds=0.01"  # a save every few steps
+    for count, mesh in ((2, "{fsdp: 2}"), (4, "{data: 2, tensor: 2}")):
+        before = max(saved_steps(out), default=0)
+        with hosts(count, "train", study, "--out", out, timer, f"--set=execution.mesh={mesh}") as processes:
+            wait_until(lambda before=before: max(saved_steps(out), default=0) > before, *processes)
+            processes[-1].terminate()  # one host is told, and all stop at one step
+            stops = {finish(process, code=42)[1].partition("saved at step")[2].split()[0] for process in processes}
+        assert stops == {str(max(saved_steps(out)))}
+    carried = max(saved_steps(out))
+    assert f"resuming at step {carried}" in run("train", study, "--out", out)[1]
+    found, expected = (
+        [row["loss"] for row in run_folders(path)[0].metrics()] for path in (out, study.parent / "unbroken")
+    )
+    assert len(found) == STEPS
+    assert found[: carried + 10] == pytest.approx(expected[: carried + 10], abs=1e-5 * (1 + carried / 10))
+    assert found[:10] == pytest.approx(expected[:10], abs=1e-5)
+
+
+def test_a_lost_host_ends_the_job(study, tmp_path):
+    with hosts(2, "train", study, "--out", tmp_path / "out", env={"SCALING_HEARTBEAT_SECONDS": "10"}) as (
+        first,
+        second,
+    ):
+        wait_until(lambda: saved_steps(tmp_path / "out"), first, second)
+        second.kill()
+        finish(first, code=None, seconds=120)
+    assert first.returncode not in (0, 2, 3)  # so the engine starts it again
+    assert not run_folders(tmp_path / "out")[0].has_ended()
+
+
+@pytest.mark.parametrize("failing_step", [20, 30])
+@pytest.mark.parametrize("where", ["arrays", "record"])
+def test_a_full_disk_at_any_save_fails_the_run_and_keeps_the_checkpoint_before(
+    tmp_path, monkeypatch, failing_step, where
+):
+    study, out = write_study(tmp_path, tokens=30 * 256, execution={"save_every": 10}), tmp_path / "out"
+    # Orbax ends its background save with this rename, and our record follows it.
+    name = {"arrays": "rename", "record": "replace"}[where]
+    real = getattr(os, name)
+
+    def full(source, target):
+        if f"checkpoints/{failing_step:09}" in str(target):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(os, name, full)
+        api.train(study, out)
+    assert [(row["state"], "No space" in row["reason"]) for row in api.status(out)] == [("failed", True)]
+    assert max(saved_steps(out)) == failing_step - 10
+    api.train(study, out)
+    assert [row["step"] for row in run_folders(out)[0].metrics()] == list(range(1, 31))
+    assert api.status(out)[0]["state"] == "done"
+
+
+def test_readers_change_nothing_even_during_a_save(study, tmp_path):
+    out = shutil.copytree(study.parent / "unbroken", tmp_path / "out")
+    (folder,) = run_folders(out)
+    storage.write_bytes(folder.file("checkpoints", "000000600-0001.orbax-checkpoint-tmp", "half"), b"written")
+    before = contents(out)
+    assert [step for step, _ in checkpoint.saved(folder)] == [STEPS]
+    assert "1 done" in run("status", out)[0]
+    assert outcome(out)[0][0] == STEPS
+    assert contents(out) == before
+
+
+def test_claims_are_numbered_and_never_wait(tmp_path):
+    from concurrent.futures import ThreadPoolExecutor
+
+    folder = StudyFolder(str(tmp_path)).run("a")
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(lambda _: folder.claim(), range(40))) == list(range(1, 41))
+    folder.check_claim(40)
+    with pytest.raises(Superseded):
+        folder.check_claim(39)
