@@ -73,7 +73,7 @@ def _split_unit(header: str) -> tuple[str, float]:
     parts = re.fullmatch(r"(.+?)(?:\s*[(\[](?:in )?(.+)[)\]]|[ _](?:in[ _])?([a-z]+))", fold(header))
     if parts and _squash(header) not in _KNOWN and (unit := _squash(parts[2] or parts[3])) in _UNITS:
         name = _squash(parts[1])
-        if _UNITS[unit] <= 1 or not re.search("loss|ppl|perplexity|acc|err", name):  # loss_b is on a set named b
+        if unit in ("nats", "%") or not re.search("loss|ppl|perplexity|acc|err", name):  # loss_c is on a set named c
             return name, _UNITS[unit]
     return _squash(header), 1.0
 

@@ -51,7 +51,7 @@ def curves(runs: pd.DataFrame, histories: Mapping[str, pd.DataFrame], scales: Sc
         colour = shade(sizes[run])
         plot.line(axes, run, history["tokens"], scales.show(history["loss"]), color=colour, linewidth=0.8, alpha=0.85)
     # A run that blew up must not flatten the others.
-    start = np.median([history["loss"].iloc[0] for history in drawn.values()])
+    start = np.quantile([history["loss"].iloc[0] for history in drawn.values()], 0.9, method="lower")
     axes.set_ylim(top=min(axes.get_ylim()[1], float(scales.show(start * 1.2))))
     return plot
 

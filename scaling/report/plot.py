@@ -35,8 +35,8 @@ def style() -> AbstractContextManager:
 def _label_ticks(axis: Axis, label: str) -> None:
     """Three to six round values on a logarithmic axis, however short or long it is."""
     low, high = sorted(axis.get_view_interval())
-    if high < low * 1.001:  # equal values, apart from rounding
-        low, high = low / 1.1, high * 1.1
+    if high < low * (1.5 if "FLOPs" in label else 1.001):  # values that would all get the same label
+        low, high = low / 1.3, high * 1.3
         axis.set_view_interval(low, high, ignore=True)
     decades = np.log10(high / low)
     if decades < 0.7:

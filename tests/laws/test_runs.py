@@ -21,7 +21,7 @@ def edited(column, value, row=4):
         ({"N": N, "D": D, "L": LOSS, "experiment": np.repeat(list("abcde"), 7)}, {}),
         ({"Model Size": N, "Training FLOP": 6 * N * D, "val/loss": LOSS, "train_loss": 1.0}, {}),
         ({"n_tokens": D, "compute": 6 * N * D, "PPL": np.exp(LOSS), "L": 12}, {}),
-        ({"Params (M)": N / 1e6, "tokens_B": D / 1e9, "d": 512, "Loss (nats)": LOSS, "loss_b": 1.0}, {}),
+        ({"Params (M)": N / 1e6, "tokens_B": D / 1e9, "d": 512, "Loss (nats)": LOSS, "loss_c": 1.0}, {}),
         ({"Params (M)": [f"{n / 1e6}M" for n in N], "budget": 6 * N * D, "loss": LOSS}, {}),
         ({"weights": N, "seen": D, "loss": 1.0, "Wiki": LOSS}, {"N": "weights", "tokens": "seen", "loss": "wiki"}),
         ({"N": N, "D": D, "loss": 1.0, "wiki": np.exp(LOSS)}, {"perplexity": "wiki"}),
