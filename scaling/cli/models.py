@@ -96,8 +96,8 @@ def evaluate(
     for result in results:
         if result.shortened or result.cut:
             print(
-                f"\n{result.model}, {result.task}, {result.shots} shots: to fit the context, {result.shortened} prompts "
-                f"lost shots ({result.shots_used:.3g} left on average) and {result.cut} lost their start."
+                f"\n{result.model}, {result.task}, {result.shots} shots: to fit the context, {result.shortened} "
+                f"prompts lost shots ({result.shots_used:.3g} left on average) and {result.cut} lost their start."
             )
     saved = [folder for result in results for folder in result.saved]
     print(f"\nEach item's prompt and result: {saved[0] if len(saved) == 1 else storage.parent(saved[0])}")

@@ -57,7 +57,7 @@ class Prompt(NamedTuple):
     cut: int  # tokens lost from the start, once no shot was left to drop
 
 
-def _pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
+def text_pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
     description = task.description + (task.between_shots if task.description[-1:].strip() else "")
     lead = description + "".join(task.before_answer.join(shot.solved) + task.between_shots for shot in shots)
     return [
@@ -76,7 +76,7 @@ def fit_prompts(
 
     def fit(item: Item, given: Sequence[Item], spans: list[Span]) -> Prompt:
         def without(dropped: int) -> list[Span]:
-            return vocabulary.spans(_pairs(task, item, given[dropped:]), as_harness=False)
+            return vocabulary.spans(text_pairs(task, item, given[dropped:]), as_harness=False)
 
         if excess(spans) > 0 and given:
             dropped = bisect.bisect_left(range(len(given)), True, lo=1, key=lambda n: excess(without(n)) <= 0)
@@ -90,8 +90,8 @@ def fit_prompts(
         # An answer that is too long by itself keeps half a context of its prompt, and is scored in windows.
         cut = max(0, min(excess(spans), min(starts) - max(1, context // 2)))
         spans = [Span(span.tokens[cut:], start - cut) for span, start in zip(spans, starts, strict=True)]
-        return Prompt([text for text, _ in _pairs(task, item, given)], spans, len(given), cut)
+        return Prompt([text for text, _ in text_pairs(task, item, given)], spans, len(given), cut)
 
-    pairs = [pair for item, given in zip(items, shots, strict=True) for pair in _pairs(task, item, given)]
+    pairs = [pair for item, given in zip(items, shots, strict=True) for pair in text_pairs(task, item, given)]
     whole = iter(vocabulary.spans(pairs, as_harness=False))
     return [fit(item, given, [next(whole) for _ in item.answers]) for item, given in zip(items, shots, strict=True)]

@@ -1,5 +1,6 @@
 """The rows of a task's split, from TFDS or from files."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -88,20 +89,23 @@ class Dataset:
             )
         return [storage.join(self.place, match[0]) for match in found]
 
-    def has(self, split: str) -> bool:
-        if not self.is_tfds:
-            return bool(self._files(split))
+    def _builder(self) -> Any:
         from scaling.data import tfds
 
-        return (
-            self.task.data.tfds_splits.get(split, split).split("[")[0] in tfds.open_dataset(self.place, ".").info.splits
-        )
+        # Without h5py, TFDS gives up registering its builders before it comes to those of text.
+        importlib.import_module("tensorflow_datasets.text")
+        return tfds.open_dataset(self.place, ".")
+
+    def has(self, split: str) -> bool:
+        if self.is_tfds:
+            return self.task.data.tfds_splits.get(split, split).split("[")[0] in self._builder().info.splits
+        return bool(self._files(split))
 
     def _tfds_rows(self, split: str) -> Iterator[Row]:
         from scaling.data import tfds
 
         split = self.task.data.tfds_splits.get(split, split)
-        for number, example in enumerate(tfds.rows(tfds.open_dataset(self.place, "."), split), 1):
+        for number, example in enumerate(tfds.rows(self._builder(), split), 1):
             row = Row(f"{self.place}, split {split}", number, {field_name(name): x for name, x in example.items()})
             for name, source in self.task.data.tfds_fields.items():
                 row.fields[field_name(name)] = Template.of(source).text(row.fields, row.where)

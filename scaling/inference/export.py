@@ -16,6 +16,7 @@ from scaling.errors import InputError
 from scaling.inference.formats import Family, places, to_transformers
 from scaling.inference.language_model import open_model
 from scaling.inference.stored import StoredModel
+from scaling.mesh import sharding
 from scaling.model import Model
 
 VERSION = 1
@@ -77,7 +78,7 @@ def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
 
 def _shards(stored: StoredModel, family: Family) -> Iterator[dict[str, np.ndarray]]:
     # Through the host's memory, which holds models that one accelerator does not.
-    host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    host = sharding([], [], jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], "host"))
     layout = Model(stored.config, Backend("cpu", "float32")).layout
     params = stored.read(
         {name: jax.ShapeDtypeStruct(shape, np.float32, sharding=host) for name, (shape, _) in layout.items()}
@@ -96,9 +97,8 @@ def _shards(stored: StoredModel, family: Family) -> Iterator[dict[str, np.ndarra
     yield shard
 
 
-def export_model(model: storage.PathLike, out: storage.PathLike, *, step: int | None = None) -> str:
-    """Gives the architecture's name. config.json is written last, so that an export which was cut off does not open."""
-    stored = open_model(model, step)
+def write_model(stored: StoredModel, out: storage.PathLike) -> str:
+    """config.json is written last, so that an export which was cut off does not open."""
     family, config = to_transformers(stored.config)
     files, marker = _tokenizer_files(stored), storage.join(out, _STARTED)
     about = {"version": VERSION, "model": stored.name, "step": stored.step, "digest": stored.digest}
@@ -128,3 +128,8 @@ def export_model(model: storage.PathLike, out: storage.PathLike, *, step: int | 
     for name, content in files.items():
         storage.write_json(storage.join(out, name), content)
     return family.architecture
+
+
+def export_model(model: storage.PathLike, out: storage.PathLike, *, step: int | None = None) -> str:
+    """Writes anything that `load` opens into a new folder, and gives the name of its architecture."""
+    return write_model(open_model(model, step), out)

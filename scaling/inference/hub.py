@@ -1,6 +1,8 @@
 """Published models, by hub name or from a folder in the hub's format. Only JSON and safetensors files are read."""
 
+import contextlib
 import re
+import sys
 from typing import Any
 
 import jax
@@ -23,11 +25,13 @@ _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "
 _BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|(^|\.)position_ids$")  # constants that older files store
 
 
-def _download(name: str, files: list[str]) -> str:
+def _download(name: str, files: list[str], is_large: bool) -> str:
     import huggingface_hub
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=files)
+        with contextlib.nullcontext() if is_large and sys.stderr.isatty() else disable_progress_bars():
+            return huggingface_hub.snapshot_download(name, allow_patterns=files)
     except Exception as error:  # the hub's own errors, and those of the HTTP library under it
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"{name} is no folder here, and the hub does not give it: {cause}") from error
@@ -115,12 +119,12 @@ def _read_weights(paths: list[str], family: Family, config: ModelConfig, like: A
 
 def open_published(name: str) -> StoredModel:
     from_hub = not storage.exists(name)
-    folder = _download(name, list(_SETTINGS)) if from_hub else storage.absolute(name)
+    folder = _download(name, list(_SETTINGS), is_large=False) if from_hub else storage.absolute(name)
     theirs = storage.read_json(storage.join(folder, "config.json"))
     # Before the weights are fetched, so that a refusal costs no download.
     family, config = from_transformers(theirs, storage.join(name, "config.json"))
     vocabulary = _vocabulary(folder, theirs, config)
-    if from_hub and _download(name, [_INDEX, "model*.safetensors"]) != folder:
+    if from_hub and _download(name, [_INDEX, "model*.safetensors"], is_large=True) != folder:
         raise InputError(f"{name} changed on the hub while it was fetched; try again")
     paths = _weight_files(folder)
     settings = [path for file in _SETTINGS if storage.exists(path := storage.join(folder, file))]

@@ -72,13 +72,18 @@ class PrefixTree:
 
     def run(self) -> Iterator[tuple[Float[Array, "lanes chunk width"], list[Cache]]]:
         """`Runner.forward` of each chunk."""
-        runner, chunk = self._runner, self.chunk
+        runner, chunk, lanes = self._runner, self.chunk, np.arange(self.lanes)
         cache = runner.empty_cache(self.lanes, slots := _LEAST_SLOTS)
         for start in range(0, self._width, chunk):
-            tokens, depths = self._tokens[:, start : start + chunk], self._depths[:, start : start + chunk]
+            left = self._width - start
+            # On a CPU, the padding of the last chunk would cost more than compiling a smaller one.
+            size = min(chunk, bucket(left, 16), -(-left // 64) * 64) if runner.on_cpu else chunk
+            tokens, depths = self._tokens[:, start : start + size], self._depths[:, start : start + size]
             visible, on_path = runner.compiled(_ancestors, static_argnames="slots")(depths, slots=slots)
             states, new = runner.forward(cache, tokens, depths, visible)
             if start + chunk < self._width:
                 slots = bucket(self._depths[:, start + chunk].max(), _LEAST_SLOTS)
-                cache = runner.store(runner.resize(cache, np.arange(self.lanes), slots), new, on_path)
+                cache = runner.store(runner.resize(cache, lanes, slots), new, on_path)
+            if size < chunk:
+                states, new = jnp.pad(states, [(0, 0), (0, chunk - size), (0, 0)]), runner.resize(new, lanes, chunk)
             yield states, new

@@ -43,6 +43,9 @@ def _activate(up: Array, gate: Array | None) -> Array:
 
 
 def _times_transposed(x: Float[Array, "rows inputs"], weight: Array, dtype: jnp.dtype, backend: Backend) -> Array:
+    if backend.platform == "cpu" and len(x) == 1:
+        # For a single row XLA takes a kernel that is four times slower than that for two.
+        return _times_transposed(jnp.tile(x, (2, 1)), weight, dtype, backend)[:1]
     if backend.platform == "cpu" and len(x) <= 32:
         # XLA repacks a product's right side. With few rows it is up to twice as fast to stream the weights on the left.
         return jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", weight, x, preferred_element_type=dtype)).T

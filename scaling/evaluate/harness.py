@@ -1,0 +1,84 @@
+"""Our models in lm-evaluation-harness, which must be installed. This module takes the harness's own command line:
+
+python -m scaling.evaluate.harness --model scaling --model_args pretrained=MODEL --tasks NAME
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from scaling import storage
+from scaling.errors import InputError
+from scaling.inference import LanguageModel, Score, Strategy, load
+from scaling.inference.scoring import score_spans
+from scaling.progress import progress_bar
+from scaling.settings import validate
+
+
+class Adapter:
+    """The harness's three kinds of request. Each request has its arguments in `args`."""
+
+    def __init__(
+        self,
+        pretrained: storage.PathLike | LanguageModel,
+        dtype: str = "float32",
+        step: int | None = None,
+        # The harness passes these to every model. We choose batches and devices ourselves.
+        batch_size: Any = None,
+        max_batch_size: Any = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__()
+        self.model = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, dtype, step=step)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[Score]:
+        return self.model.loglikelihood([request.args for request in requests])
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        spans = self.model.vocabulary.documents([request.args[0] for request in requests])
+        with progress_bar("Scoring", len(spans), "texts") as progress:
+            return [score.logprob for score in score_spans(self.model.runner, spans, progress.advance)]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        groups, texts, context = defaultdict(list), {}, self.model.config.context
+        for number, request in enumerate(requests):
+            groups[json.dumps(request.args[1], sort_keys=True)].append(number)
+        with progress_bar("Generating", len(requests), "prompts") as progress:
+            for options, numbers in groups.items():
+                strategy = _strategy(json.loads(options))
+                # The harness keeps the end of a prompt, and room for the longest answer if there can be any.
+                room = context - strategy.max_tokens if strategy.max_tokens < context else max(1, context // 2)
+                prompts = self.model.vocabulary.prompts([requests[number].args[0] for number in numbers])
+                written = self.model.continue_tokens([prompt[-room:] for prompt in prompts], strategy, progress.advance)
+                texts |= {number: new.text for number, new in zip(numbers, written, strict=True)}
+        return [texts[number] for number in range(len(requests))]
+
+
+def _strategy(options: dict[str, Any]) -> Strategy:
+    names = {"until": "stop", "max_gen_toks": "max_tokens", "max_new_tokens": "max_tokens", "num_beams": "beams"}
+    ours = {"max_tokens": 256} | {names.get(key, key): value for key, value in options.items() if value is not None}
+    samples = ours.pop("do_sample", bool(ours.get("temperature")))
+    ours["temperature"] = ours.get("temperature", 1.0) if samples else 0
+    if not isinstance(ours.get("stop", ""), str):
+        ours["stop"] = [stop for stop in ours["stop"] if stop]
+    return validate(Strategy, ours, "the task's generation_kwargs")
+
+
+def register() -> type:
+    """Makes the harness know the model type `scaling`, and gives its class."""
+    try:
+        from lm_eval.api.model import LM
+        from lm_eval.api.registry import register_model
+    except ImportError as error:
+        raise InputError("the adapter needs lm-evaluation-harness: pip install lm-eval") from error
+    import lm_eval.models  # noqa: F401  # the harness fills its registry only if it is still empty
+
+    return register_model("scaling")(type("ScalingLM", (Adapter, LM), {}))
+
+
+if __name__ == "__main__":
+    register()
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
