@@ -16,8 +16,7 @@ from pathlib import Path
 
 import jax
 
-from scaling.accounting import flops_per_token
-from scaling.backend import describe_devices, peak_flops
+from scaling.backend import describe_devices
 from scaling.config import Execution
 from scaling.recipe import Recipe
 from scaling.shapes import build_model
@@ -58,7 +57,7 @@ def compare(name: str, python: str, implementations: list[str], precision: str =
     medians = {kind: statistics.median(values) for kind, values in rates.items()}
     print(f"{name}, {backend.precision}, jax {jax.__version__}, {describe_devices()}")
     for kind, values in rates.items():
-        share = medians[kind] * flops_per_token(model) / peak_flops(backend)
+        share = ours.mfu(medians[kind])
         print(f"  {kind:13}{medians[kind]:10,.0f} tokens/s ({min(values):,.0f} to {max(values):,.0f}), MFU {share:.0%}")
     print(f"  {medians['scaling'] / max(medians[kind] for kind in implementations):.2f}× the faster peer", flush=True)
 

@@ -7,13 +7,15 @@ from scaling.errors import InputError
 
 if TYPE_CHECKING:
     from scaling.api import plan, sweep
+    from scaling.inference import load
     from scaling.laws import fit
 
-__all__ = ["InputError", "fit", "plan", "sweep"]
+__all__ = ["InputError", "fit", "load", "plan", "sweep"]
+_HOMES = {"fit": "laws", "load": "inference", "plan": "api", "sweep": "api"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line starts quickly."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'scaling' has no attribute {name!r}")
-    return getattr(importlib.import_module("scaling.laws" if name == "fit" else "scaling.api"), name)
+    return getattr(importlib.import_module(f"scaling.{_HOMES[name]}"), name)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from scaling import hardware, storage
 
@@ -57,7 +58,7 @@ def peak_flops(backend: Backend) -> float:
     if published := hardware.published_peak(jax.local_devices()[0].device_kind):
         return published * jax.device_count()
     size = 1024 if backend.platform == "cpu" else 8192
-    matrix = jax.random.normal(jax.random.key(0), (size, size), backend.dtype)
+    matrix = jax.device_put(np.random.default_rng(0).random((size, size), np.float32).astype(backend.dtype))
     square = jax.jit(lambda x: x @ x)
     seconds = []
     with backend.products():

@@ -121,7 +121,9 @@ class TokenizerConfig(Settings):
 class DataConfig(Settings):
     sources: Annotated[tuple[Source, ...], OneOrMany, pydantic.Field(min_length=1)]
     # Without named sets, validation is held out of the sources: 5% of them, up to `held_out_bytes`.
-    validation: dict[Annotated[str, pydantic.Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], Source] = {}
+    validation: dict[Annotated[str, pydantic.Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], Source] = pydantic.Field(
+        default_factory=dict
+    )
     held_out_bytes: Count = 4_000_000
     tokenizer: TokenizerConfig = TokenizerConfig()
 

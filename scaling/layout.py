@@ -105,7 +105,7 @@ def choose_layout(model: ModelConfig, optimizer: str, batch: int, execution: Exe
         _, fsdp, tensor = layout.mesh
         recomputed = {"none": 1, "matmuls": 1.08, "full": 1.33}[layout.remat]
         overhead = 1 + (512 if fsdp == 1 else 1024) / (layout.micro_batch * model.context)
-        return layout.rows / batch * recomputed * overhead * (1 + 0.1 * math.log2(tensor)), fsdp
+        return layout.rows / batch * recomputed * overhead * (1 + (tensor - 1) * 500 / model.width), fsdp
 
     layouts = list(_layouts(model, optimizer, batch, execution, machine))
     fitting = [layout for layout in layouts if layout.state_bytes + layout.working_bytes <= _USABLE * machine.memory]

@@ -17,6 +17,7 @@ _DECIDES_A_LOSS = ("model/*.py", "train/*.py", "data/batches.py", "backend.py", 
 @functools.cache
 def code_digests() -> dict[str, str]:
     files = sorted(path for pattern in _DECIDES_A_LOSS for path in PACKAGE.glob(pattern))
+    files = [path for path in files if path.stem not in ("bench", "doctor")]
     return {
         f"scaling/{path.relative_to(PACKAGE).as_posix()}": hashlib.sha256(path.read_text("utf-8").encode()).hexdigest()
         for path in files

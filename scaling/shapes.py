@@ -42,7 +42,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# Layers, width and heads. GPT-3's table prints 24 heads for XL and a width of 5140 for 13B; neither fits its heads of 128.
+# Layers, width and heads. GPT-3's table prints 24 heads for XL and a width of 5140 for 13B,
+# but neither fits its heads of 128.
 PUBLISHED = {
     "gpt1": (12, 768, 12),
     "gpt2": (12, 768, 12),

@@ -42,7 +42,7 @@ def write_study(folder, **changes):
     study = {
         "data": {"sources": "corpus.jsonl", "tokenizer": {"vocab": 300}},
         "model": {"preset": "modern", "context": 32},
-        "sizes": [{"width": 32, "layers": 2}],
+        "sizes": [{"width": 32, "layers": 1}],
         "tokens": [30 * 256, 60 * 256],
         "train": {"batch_tokens": 256, "precision": "float32"},
     }

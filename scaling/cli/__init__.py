@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from scaling.cli import cluster, laws, machine, study
+from scaling.cli import cluster, laws, machine, models, study
 from scaling.errors import InputError, Interrupted, Superseded
 
 app = typer.Typer(
@@ -19,7 +19,16 @@ app = typer.Typer(
 )
 for command in (study.sweep, study.plan, study.prepare, study.train, study.report, laws.fit, laws.reproduce):
     app.command()(command)
-for command in (cluster.launch, cluster.status, cluster.cancel, machine.doctor, machine.bench):
+app.command("eval")(models.evaluate)
+for command in (
+    models.generate,
+    models.export,
+    cluster.launch,
+    cluster.status,
+    cluster.cancel,
+    machine.doctor,
+    machine.bench,
+):
     app.command()(command)
 app.command(hidden=True)(cluster.work)
 

@@ -1,13 +1,20 @@
 """The record of each launch, in the output folder: its jobs, their runs, and all that a worker needs to know."""
 
+import secrets
+
 from scaling import storage
 from scaling.cluster.profile import Profile
 from scaling.config import Execution
 from scaling.errors import InputError
-from scaling.settings import Settings, digest_of, validate
+from scaling.settings import Settings, validate
 from scaling.study.folder import StudyFolder
 
 VERSION = 1
+
+
+def _record_path(folder: StudyFolder, name: str) -> str:
+    """By the launch's number alone, so that of two launches at once only one gets it."""
+    return folder.file("jobs", f"{name.rpartition('-')[2]}.json")
 
 
 class Launch(Settings):
@@ -24,12 +31,12 @@ class Launch(Settings):
 
     def record(self, folder: StudyFolder) -> None:
         record = {"version": VERSION, **self.model_dump(mode="json")}
-        if not storage.create(folder.file("jobs", f"{self.name}.json"), storage.json_bytes(record)):
+        if not storage.create(_record_path(folder, self.name), storage.json_bytes(record)):
             raise InputError(f"another launch into {folder.path} is under way; see `scaling status`")
 
 
 def read_launch(folder: StudyFolder, name: str) -> Launch:
-    path = folder.file("jobs", f"{name}.json")
+    path = _record_path(folder, name)
     record = storage.read_versioned(path, VERSION)
     del record["version"]
     return validate(Launch, record, path)
@@ -38,9 +45,9 @@ def read_launch(folder: StudyFolder, name: str) -> Launch:
 def launches(folder: StudyFolder) -> list[Launch]:
     """Oldest first."""
     names = [name.removesuffix(".json") for name in storage.names_in(folder.file("jobs")) if name.endswith(".json")]
-    return [read_launch(folder, name) for name in sorted(names, key=lambda name: int(name.rpartition("-")[2]))]
+    return [read_launch(folder, name) for name in sorted(names, key=int)]
 
 
-def launch_name(folder: StudyFolder, number: int) -> str:
+def launch_name(number: int) -> str:
     """Holds no text of the user's, so it suits every engine. Kubernetes adds to it, and allows 63 characters."""
-    return f"scaling-{digest_of(folder.path)[:8]}-{number}"
+    return f"scaling-{secrets.token_hex(4)}-{number}"

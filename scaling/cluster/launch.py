@@ -64,7 +64,7 @@ class Launcher:
             settings["jobs"] = share_out(
                 {run.id: self._hours[run.id] for run in runs}, most_jobs, self.profile.job_hours
             )
-        return Launch.model_validate({"name": launch_name(self.folder, number), **settings})
+        return Launch.model_validate({"name": launch_name(number), **settings})
 
     def preview(self, prepare_jobs: int | None = None) -> list[str]:
         """The job files of a first launch. It asks no engine and reads no folder."""

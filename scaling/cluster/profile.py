@@ -90,7 +90,9 @@ class Profile(Settings):
         machine = Machine("cpu", self.devices * times)
         if chip := CHIPS.get(self.chip):
             itemsize = 4 if spec.precision == "float32" else 2
-            machine = Machine(self.platform, self.devices * times, chip.memory / chip.devices, itemsize)
+            # The job files leave a share of a GPU's memory to NCCL and the driver.
+            memory = chip.memory / chip.devices * (0.92 if self.platform == "gpu" else 1)
+            machine = Machine(self.platform, self.devices * times, memory, itemsize)
         return choose_layout(spec.model, spec.optimizer.name, spec.batch, execution, machine)
 
     def layout(self, spec: RunSpec, execution: Execution) -> Layout:

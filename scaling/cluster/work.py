@@ -16,8 +16,8 @@ from scaling.study.sweep import Sweep
 def work(folder: StudyFolder, job: str) -> None:
     name, _, index = job.rpartition("-")
     launch = read_launch(folder, name)
-    if not (index.isdecimal() and int(index) < len(launch.jobs)):
-        raise InputError(f"the launch {name} has no job {index!r}")
+    if launch.name != name or not (index.isdecimal() and int(index) < len(launch.jobs)):
+        raise InputError(f"{folder.path} has no job {job}")
     if launch.code != code.digest():
         raise InputError(f"this is not the code that {name} was launched with")
     if launch.study:

@@ -157,7 +157,7 @@ def _passages(file: IO[str], path: str, alone: bool) -> Iterator[str]:
         if "\0" in passage or (not passage.isascii() and _NOT_TEXT.search(passage)):
             line += passage.count("\n", 0, next(re.finditer("[\0\ud800-\udfff]", passage)).start())
             raise InputError(
-                f"{path}, line {line}: not UTF-8 text. Save it as UTF-8, or name the files to read, as in 'folder/*.txt'"
+                f"{path}, line {line}: not UTF-8 text. Save it as UTF-8, or choose files by a pattern: 'folder/*.txt'"
             )
         line += passage.count("\n")
         yield passage

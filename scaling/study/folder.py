@@ -55,9 +55,10 @@ class StudyFolder:
         earlier_title, earlier = self.read()
         started = {run.id for run in earlier} & set(storage.names_in(self.file("runs")))
         if started and not started & {run.id for run in runs}:
+            changed = ", ".join(_differences(earlier[0].spec, runs[0].spec)) or "the sizes"
             raise InputError(
                 f"{self.path} holds the study {earlier_title!r}, which has no run in common with this one "
-                f"({', '.join(_differences(earlier[0].spec, runs[0].spec)) or 'the sizes'} changed); choose another folder"
+                f"({changed} changed); choose another folder"
             )
 
     def write(self, title: str, runs: Sequence[PlannedRun]) -> None:

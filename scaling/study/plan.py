@@ -154,6 +154,7 @@ def check_repeats(runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> Non
         raise InputError(
             f"{len(over)} of {len(runs)} runs would repeat data, which bends a law: the longest reads "
             f"{format_count(worst.spec.tokens)} tokens, or {epochs:.3g} epochs of a source, and the corpus has "
-            f"{format_count(sum(pool_tokens))}. Divide the budgets or tokens by {math.ceil(10 * epochs / worst.max_epochs) / 10:g} "
-            f"or more, add text, or allow it with data.max_epochs={math.ceil(epochs)}"
+            f"{format_count(sum(pool_tokens))}. Divide the budgets or tokens by "
+            f"{math.ceil(10 * epochs / worst.max_epochs) / 10:g} or more, add text, "
+            f"or allow it with --set data.max_epochs={math.ceil(epochs)}"
         )

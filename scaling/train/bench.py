@@ -32,6 +32,13 @@ class StepTimer:
         self.tokens_per_second(1)
         self.compile_seconds = time.perf_counter() - start
 
+    def compiled(self) -> jax.stages.Compiled:
+        arguments = self._state, self._batches[0], self._hyperparameters, self.trainer.request(0)
+        return self.trainer.step.lower(*arguments).compile()
+
+    def mfu(self, tokens_per_second: float) -> float:
+        return tokens_per_second * flops_per_token(self.trainer.model.config) / peak_flops(self.trainer.model.backend)
+
     def tokens_per_second(self, steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
@@ -52,7 +59,7 @@ def bench(model: ModelConfig, batch: int, recipe: Recipe, execution: Execution, 
     return {
         "tokens_per_second": rate,
         "tokens_per_second_range": [min(rates), max(rates)],
-        "mfu": rate * flops_per_token(model) / peak_flops(backend),
+        "mfu": timer.mfu(rate),
         "mfu_counts": "every matrix product, with causal attention halved",
         "flops_per_token": flops_per_token(model),
         "peak_flops": peak_flops(backend),

@@ -17,6 +17,7 @@ from scaling.records import RunFolder
 from scaling.shapes import build_model
 from scaling.train.step import Trainer
 
+PLAIN = Backend("cpu", "float32")  # on any device: no fused kernel, and no rounding
 # Between them they have every kind of block, banded attention, grouped queries and a vocabulary that needs padding.
 _SHAPE = {"layers": 2, "width": 256, "heads": 4, "context": 256, "vocab": 1001}
 _MODELS = {"gpt3": {"window": 100}, "modern": {"kv_heads": 2}}
@@ -44,7 +45,7 @@ def random_params(model: Model) -> Params:
 
 def plain_gradients(config: ModelConfig, params: Params, rows: np.ndarray) -> tuple[jax.Array, Params]:
     """On one device, with XLA's attention, all the logits at once, and Optax's cross-entropy."""
-    model = Model(config, Backend("cpu", "float32"))
+    model = Model(config, PLAIN)
 
     def loss(params: Params, rows: jax.Array) -> jax.Array:
         logits = model.hidden(params, rows[:, 0]) @ model.head(params).T

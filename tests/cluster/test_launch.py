@@ -98,7 +98,7 @@ def start_job(kind, job, folder, nodes=2):
 
 @pytest.mark.parametrize("kind", SECTIONS)
 def test_the_command_in_a_job_file_runs_the_study_to_its_report(tmp_path, engine, kind):
-    study, out, on = write_study(tmp_path), tmp_path / AWKWARD, profile(tmp_path, kind)
+    study, out, on = write_study(tmp_path, tokens=[512, 1024]), tmp_path / AWKWARD, profile(tmp_path, kind)
     (name,) = api.launch(study, out, on=on)  # both runs are short, and share a job
     job = json.loads(engine.read_text())[name]
     (tmp_path / "corpus.jsonl").rename(tmp_path / "away")  # a worker needs only the output folder
@@ -181,7 +181,10 @@ def test_skypilot_files_pass_its_schema(on, prepare_jobs):
     if not (folder := os.environ.get("SCALING_TEST_SKYPILOT")):
         pytest.skip("SCALING_TEST_SKYPILOT does not name a folder that holds SkyPilot's source")
     # Importing `sky` itself would call out, so only its schema and the constants that it names are loaded.
-    modules = {name: mock.MagicMock() for name in ("sky", "sky.skylet", "sky.utils", "sky.setup_files")}
+    modules = {
+        name: mock.MagicMock(__version__="")
+        for name in ("sky", "sky.skylet", "sky.utils", "sky.setup_files", "sky.server")
+    }
     with mock.patch.dict(sys.modules, modules):
         for name in ("skylet.constants", "utils.kubernetes_enums", "utils.schemas"):
             spec = importlib.util.spec_from_file_location(name, Path(folder, "sky", f"{name.replace('.', '/')}.py"))

@@ -75,7 +75,7 @@ def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, tmp_pa
 
     wait_until(lambda: ask("sinfo", "--noheader", "--format=%t") == ["idle"], seconds=60)
     study, out = (
-        write_study(tmp_path, tokens=[200 * 256, 220 * 256], execution={"save_every": 20}),
+        write_study(tmp_path, tokens=[100 * 256, 101 * 256], execution={"save_every": 5}),
         tmp_path / "a 'b' $c %j",
     )
     (tmp_path / "cluster.yaml").write_text("chip: cpu\nchips: 2\njob_hours: 1e-9\nslurm: {cpus_per_task: 1}\n")
@@ -83,7 +83,7 @@ def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, tmp_pa
     assert run(*launch, prefix=slurm)[0].count("Submitted") == 2
     wait_until(lambda: saved_steps(out) or not ask("squeue", "--noheader"))
     ask("scancel", "--signal=TERM", *ask("squeue", "--noheader", "--states=running", "--format=%i"))
-    assert run(*launch, prefix=slurm)[0] == ""
+    assert run(*launch, prefix=slurm)[0] == ""  # both jobs are live
     wait_until(lambda: not ask("squeue", "--noheader"))
     logs = "".join(path.read_text() for path in Path(out, "jobs").glob("*.log"))
     assert "saved at step" in logs and "resuming at step" in logs, logs

@@ -7,8 +7,9 @@ import signal
 
 import pytest
 
+import scaling
 from scaling import api, checkpoint, storage
-from scaling.errors import Superseded
+from scaling.errors import InputError, Superseded
 from scaling.study.folder import StudyFolder
 from tests import chaos
 from tests.support import (
@@ -101,8 +102,7 @@ def test_a_checkpoint_goes_from_2_hosts_to_4_to_1(study, tmp_path):
         [row["loss"] for row in run_folders(path)[0].metrics()] for path in (out, study.parent / "unbroken")
     )
     assert len(found) == STEPS
-    assert found[: carried + 10] == pytest.approx(expected[: carried + 10], abs=1e-5 * (1 + carried / 10))
-    assert found[:10] == pytest.approx(expected[:10], abs=1e-5)
+    assert found[: carried + 10] == pytest.approx(expected[: carried + 10], abs=1e-5)
 
 
 def test_a_lost_host_ends_the_job(study, tmp_path):
@@ -149,6 +149,9 @@ def test_readers_change_nothing_even_during_a_save(study, tmp_path):
     before = contents(out)
     assert [step for step, _ in checkpoint.saved(folder)] == [STEPS]
     assert "1 done" in run("status", out)[0]
+    scaling.load(folder.path).generate("a", max_tokens=2)
+    with pytest.raises(InputError, match="600"):  # never "the latest" instead
+        scaling.load(folder.path, step=600)
     assert outcome(out)[0][0] == STEPS
     assert contents(out) == before
 
