@@ -77,7 +77,7 @@ def files_under(path: PathLike) -> dict[str, int]:
     """The size of each file at any depth below a folder, by its sorted relative name."""
     system, name = _locate(path)
     system.invalidate_cache()
-    sizes = {}
+    sizes: dict[str, int] = {}
     for entry, info in system.find(name, detail=True).items():
         if info.get("islink") and system.isdir(entry):
             linked = files_under(entry)
@@ -129,7 +129,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 def sha256(path: PathLike) -> str:
     with open_file(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def map_bytes(path: PathLike, sha256: str) -> memoryview:

@@ -17,19 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (study.sweep, study.plan, study.prepare, study.train, study.report, laws.fit, laws.reproduce):
-    app.command()(command)
-app.command("eval")(models.evaluate)
 for command in (
-    models.generate,
-    models.export,
-    cluster.launch,
-    cluster.status,
-    cluster.cancel,
-    machine.doctor,
-    machine.bench,
+    *(study.sweep, study.plan, study.prepare, study.train, study.report),
+    *(laws.fit, laws.reproduce),
+    *(cluster.launch, cluster.status, cluster.cancel),
+    *(machine.doctor, machine.bench),
+    *(models.generate, models.export),
 ):
     app.command()(command)
+app.command("eval")(models.evaluate)
 app.command(hidden=True)(cluster.work)
 
 

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 class LiveJob(NamedTuple):
     launch: Launch
-    index: int
+    name: str
+    runs: tuple[str, ...]
     handle: str
 
 
@@ -29,9 +30,9 @@ def live_jobs(folder: StudyFolder) -> list[LiveJob]:
     """Asks the engines, which alone know."""
     ask = functools.cache(lambda profile: engine_for(profile, folder).live())
     return [
-        LiveJob(launch, index, handle)
+        LiveJob(launch, launch.job_name(index), runs, handle)
         for launch in launches(folder)
-        for index in range(len(launch.jobs))
+        for index, runs in enumerate(launch.jobs)
         if (handle := ask(launch.profile).get(launch.job_name(index)))
     ]
 
@@ -89,7 +90,7 @@ class Launcher:
             self.sweep.check_sources()
         else:
             self.sweep.prepare()
-        taken = {run for job in live for run in job.launch.jobs[job.index]}
+        taken = {run for job in live for run in job.runs}
         waiting = [run for run in self.sweep.pending() if run.id not in taken]
         launch = self._launch(len(earlier) + 1, waiting, max(0, self.profile.max_jobs - len(live)), prepare_jobs)
         if not launch.jobs:
@@ -110,4 +111,4 @@ def cancel(folder: StudyFolder) -> list[str]:
         # First, so that a job that is told to stop does not ask to be started again.
         storage.write_bytes(folder.file("jobs", f"{name}.cancelled"), b"")
         engine_for(launch.profile, folder).cancel([job.handle for job in live if job.launch.name == name])
-    return [job.launch.job_name(job.index) for job in live]
+    return [job.name for job in live]

@@ -36,11 +36,13 @@ def _unfinished(run: RunFolder, progress: Record | None, job: str | None) -> tup
 def status(folder: StudyFolder) -> list[dict[str, Any]]:
     _, runs = folder.read()
     try:
-        live = {job.launch.job_name(job.index) for job in live_jobs(folder)}
+        live = {job.name for job in live_jobs(folder)}
     except InputError as error:
         live = None
         log.warning("Going by the records alone, since %s", error)
-    jobs, logs, working = {}, {}, set()
+    jobs: dict[str, str] = {}
+    logs: dict[str, str] = {}
+    working = set()
     for launch in launches(folder):
         ended = "cancelled" if storage.exists(folder.file("jobs", f"{launch.name}.cancelled")) else "gone"
         for index, members in enumerate(launch.jobs):

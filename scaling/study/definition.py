@@ -42,14 +42,14 @@ class ModelChoice(_ModelSettings):
 
 
 class SourceChoice(Source):
-    tokens: Count | None = pydantic.Field(None, exclude=True)  # a rough size, for the plan
+    tokens: Count | None = pydantic.Field(default=None, exclude=True)  # a rough size, for the plan
 
 
 class DataChoice(DataConfig):
     """The `data` section. What it adds to `DataConfig` changes no result, so it is no part of a run's id."""
 
     sources: Annotated[tuple[SourceChoice, ...], OneOrMany, pydantic.Field(min_length=1)] = (SourceChoice(path=STDLIB),)
-    max_epochs: Positive = pydantic.Field(1.0, exclude=True)
+    max_epochs: Positive = pydantic.Field(default=1.0, exclude=True)
 
     @property
     def declared_tokens(self) -> tuple[int, ...] | None:

@@ -146,15 +146,33 @@ def plan_runs(study: Study, base: str) -> list[PlannedRun]:
     return list({run.id: run for run in runs}.values())
 
 
-def check_repeats(runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> None:
-    over = [run for run in runs if run.epochs(pool_tokens) > run.max_epochs]
-    if over:
+def _too_long(runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> list[PlannedRun]:
+    # The end of each pool, short of a whole row, is never read.
+    return [
+        run for run in runs if run.epochs([max(1, n - run.spec.model.context) for n in pool_tokens]) > run.max_epochs
+    ]
+
+
+def _shorter(study: Study, base: str, pool_tokens: Sequence[int]) -> str:
+    """A setting under which the corpus is enough. Smaller budgets have other ladders, so each is planned anew."""
+    key = "budgets" if study.budgets else "tokens"
+    for halvings in range(1, 40):
+        values = [float(f"{value / 2**halvings:.2g}") for value in getattr(study, key)]
+        try:
+            if not _too_long(plan_runs(study.model_copy(update={key: values}), base), pool_tokens):
+                return f"--set '{key}=[{', '.join(f'{value:.2g}' for value in values)}]'".replace("e+", "e")
+        except InputError:
+            break
+    return "smaller models and batches"
+
+
+def check_repeats(study: Study, base: str, runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> None:
+    if over := _too_long(runs, pool_tokens):
         worst = max(over, key=lambda run: run.epochs(pool_tokens))
         epochs = worst.epochs(pool_tokens)
         raise InputError(
             f"{len(over)} of {len(runs)} runs would repeat data, which bends a law: the longest reads "
             f"{format_count(worst.spec.tokens)} tokens, or {epochs:.3g} epochs of a source, and the corpus has "
-            f"{format_count(sum(pool_tokens))}. Divide the budgets or tokens by "
-            f"{math.ceil(10 * epochs / worst.max_epochs) / 10:g} or more, add text, "
-            f"or allow it with --set data.max_epochs={math.ceil(epochs)}"
+            f"{format_count(sum(pool_tokens))}. Add text, shorten the runs with {_shorter(study, base, pool_tokens)}, "
+            f"or allow it with --set data.max_epochs={math.floor(epochs) + 1}"
         )

@@ -7,7 +7,6 @@ from typing import Literal
 
 from scaling import provenance
 from scaling.config import DataConfig
-from scaling.data.batches import TrainingRows
 from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
@@ -91,9 +90,7 @@ class Sweep:
         """Tokenizes, and refuses all that can be refused before any training."""
         for preparation in self.check_sources():
             store, runs = self._store(preparation), self._runs_on(preparation.data)
-            for context in {run.spec.model.context for run in runs}:
-                rows = TrainingRows(store, preparation.data.shares, context, seed=0).pool_rows
-                check_repeats([run for run in runs if run.spec.model.context == context], [n * context for n in rows])
+            check_repeats(self.study, self.base, runs, store.train_tokens)
             self._settle_stale_runs(runs, store)
         self.folder.write(self.study.title, self.runs)
 

@@ -31,7 +31,7 @@ class Trainer:
         self.model, self.mesh = model, mesh
         self.optimizer = Optimizer(optimizer, {name: axes for name, (_, axes) in model.layout.items()}, model.backend)
         self._replicated = sharding([], [], mesh)
-        params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (shape, _) in model.layout.items()}
+        params: Any = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (shape, _) in model.layout.items()}
         shapes = State(params, jax.eval_shape(self.optimizer.init, params))
         self.abstract_state: State = jax.tree.map_with_path(self._with_sharding, shapes)
         self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -100,10 +100,14 @@ class Trainer:
         """Makes a batch from `read_rows(numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
         shape = (*numbers.shape, 2, self.model.config.context)
         placed = sharding(BATCH_AXES, shape, self.mesh)
+
+        def rows_of(index: Any) -> np.ndarray:
+            return numbers[index[:2]]
+
         # Devices along the tensor axis hold the same rows. One read serves all, which counts in a bucket.
-        wanted = np.unique([numbers[index[:2]] for index in placed.addressable_devices_indices_map(shape).values()])
+        wanted = np.unique([rows_of(index) for index in placed.addressable_devices_indices_map(shape).values()])
         rows = read_rows(wanted)
-        return jax.make_array_from_callback(shape, placed, lambda index: rows[wanted.searchsorted(numbers[index[:2]])])
+        return jax.make_array_from_callback(shape, placed, lambda index: rows[wanted.searchsorted(rows_of(index))])
 
 
 # Runs of one shape share a trainer, and with it the compiled programs.
