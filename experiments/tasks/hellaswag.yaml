@@ -6,7 +6,7 @@ data:
     ctx_a: "{{context[:context.rfind('. ') + 1] if '. ' in context and 'activitynet' in source_id else context}}"
     ctx_b: "{{context[ctx_a|length + 1:]}}"
 prompt: "{{(activity_label ~ ': ' ~ ctx_a ~ ' ' ~ (ctx_b|default('')).capitalize())|trim}}"
-choices: "{{endings|map('trim')|list if endings is not string else endings}}"
+choices: "{{endings|map('trim') if endings is not string else endings}}"
 label: "{{label}}"
 replace: [[' \[title\]', '. '], ['\[.*?\]', ''], ['  ', ' ']]  # wikiHow's markup
 metrics: [acc, acc_norm]

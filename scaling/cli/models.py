@@ -144,7 +144,7 @@ def generate(
     common = {"max_tokens": max_tokens, "stop": stop, "seed": seed}
     if compare:
         chosen = {name: {key: given.get(key, x) for key, x in usual.items()} for name, usual in _COMPARED.items()}
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"strategy": name, "settings": options} | _describe(loaded.generate(prompt, **common, **options)[0])
             for name, options in chosen.items()
         ]

@@ -21,6 +21,7 @@ from scaling.evaluate.metrics import METRICS, Record, estimate
 from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
 from scaling.evaluate.rows import Dataset
 from scaling.evaluate.task import Task
+from scaling.evaluate.templates import field_name
 from scaling.inference import LanguageModel, Span, Strategy
 from scaling.inference.scoring import score_spans, windows
 from scaling.progress import progress_bar
@@ -63,7 +64,10 @@ class Result:
     shortened: int  # prompts that lost shots
     cut: int  # prompts that lost tokens too
     shots_from: str | None
+    fixed_shots: bool
     seeds: list[int]
+    stride: int | None
+    dtype: str
     saved: list[str]  # for each seed, the folder with the items' prompts and results
 
     def to_json(self) -> dict[str, Any]:
@@ -114,7 +118,7 @@ def _answer(
     spans = [span for prompt in prompts for span in prompt.spans]
     share = 0.5 if task.generates else 1
     scores = iter(score_spans(model.runner, spans, lambda done: advance(done * share * len(items) / len(spans))))
-    records = []
+    records: list[Record] = []
     for item, prompt in zip(items, prompts, strict=True):
         logprobs, is_greedy = zip(*itertools.islice(scores, len(prompt.spans)), strict=True)
         records.append(
@@ -172,6 +176,11 @@ class Evaluation:
         rows = list(dataset.rows(task.split))
         if not rows:
             raise InputError(f"the split {task.split} of {dataset.place} is empty")
+        for source in (task.prompt, task.label, task.text, *task.target):
+            if source and source.isidentifier() and field_name(source) in rows[0].fields:
+                raise InputError(
+                    f"the task {task.name} has the plain word {source!r}; for the field, write {{{{{source}}}}}"
+                )
         self.documents = list(to_documents(task, rows))[: protocol.limit] if task.text else []
         items = [] if task.text else [to_item(task, row) for row in rows]
         if {"f1", "mcc"} & set(task.metrics):
@@ -184,8 +193,10 @@ class Evaluation:
                 pool, self.shots_from = [to_item(task, row) for row in dataset.rows(task.shots_from)], task.shots_from
             else:
                 log.info("%s has no %s split, so each item's shots are other items.", dataset.place, task.shots_from)
+        # lm-evaluation-harness draws a spare shot unless it scores a test split. Doing the same gives its very prompts.
+        spare = task.split != "test"
         self.drawn = {
-            (count, seed): list(draw_shots(self.items, pool, count, seed, protocol.fixed_shots, pool is items))
+            (count, seed): list(draw_shots(self.items, pool, count, seed, protocol.fixed_shots, spare))
             for count in self.shots
             for seed in self._seeds(count)
         }
@@ -193,10 +204,15 @@ class Evaluation:
     def _seeds(self, shots: int) -> list[int]:
         return list(dict.fromkeys(self.protocol.seeds))[: None if shots else 1]
 
+    def _stride(self, model: LanguageModel) -> int | None:
+        context = model.config.context
+        if (stride := self.protocol.stride or context) > context:
+            raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
+        return stride if self.task.text else None
+
     def _records(self, model: LanguageModel, shots: int, seed: int, out: str) -> tuple[str, list[Record]]:
         task, context, drawn = self.task, model.config.context, self.drawn[shots, seed]
-        if (stride := task.text and (self.protocol.stride or context)) and stride > context:
-            raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
+        stride = self._stride(model)
         about = {
             "version": VERSION,
             "model": model.stored.name,
@@ -214,12 +230,13 @@ class Evaluation:
         }
         name = re.sub(r"[^\w.-]+", "_", task.name)
         folder = hosts.from_leader(lambda: storage.join(out, f"{name}-{shots}-shots-{digest_of(about)[:16]}"))
-        parts = _windows(model, self.documents, int(stride)) if stride else []
+        parts = _windows(model, self.documents, stride) if stride else []
 
         def score_windows(block: slice, advance: Advance) -> list[Record]:
             scores = score_spans(model.runner, [window for _, window in parts[block]], advance)
             return [
-                record | {"text": model.tokenizer.decode(window.tokens[window.start :]), "logprob": score.logprob}
+                record
+                | {"text": model.tokenizer.decode(window.tokens[window.start :].tolist()), "logprob": score.logprob}
                 for (record, window), score in zip(parts[block], scores, strict=True)
             ]
 
@@ -252,7 +269,10 @@ class Evaluation:
             shortened=int((used < shots).any(0).sum()),
             cut=int(cut.any(0).sum()),
             shots_from=self.shots_from if shots else None,
+            fixed_shots=self.protocol.fixed_shots,
             seeds=seeds if shots else [],
+            stride=self._stride(model),
+            dtype=model.backend.precision,
             saved=list(folders),
         )
 

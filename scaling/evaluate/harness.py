@@ -41,7 +41,7 @@ class Adapter:
             return [score.logprob for score in score_spans(self.model.runner, spans, progress.advance)]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        groups, texts, context = defaultdict(list), {}, self.model.config.context
+        groups, texts, context = defaultdict(list), [""] * len(requests), self.model.config.context
         for number, request in enumerate(requests):
             groups[json.dumps(request.args[1], sort_keys=True)].append(number)
         with progress_bar("Generating", len(requests), "prompts") as progress:
@@ -51,18 +51,19 @@ class Adapter:
                 room = context - strategy.max_tokens if strategy.max_tokens < context else max(1, context // 2)
                 prompts = self.model.vocabulary.prompts([requests[number].args[0] for number in numbers])
                 written = self.model.continue_tokens([prompt[-room:] for prompt in prompts], strategy, progress.advance)
-                texts |= {number: new.text for number, new in zip(numbers, written, strict=True)}
-        return [texts[number] for number in range(len(requests))]
+                for number, new in zip(numbers, written, strict=True):
+                    texts[number] = new.text
+        return texts
 
 
 def _strategy(options: dict[str, Any]) -> Strategy:
     names = {"until": "stop", "max_gen_toks": "max_tokens", "max_new_tokens": "max_tokens", "num_beams": "beams"}
-    ours = {"max_tokens": 256} | {names.get(key, key): value for key, value in options.items() if value is not None}
+    ours = {names.get(key, key): value for key, value in options.items() if value is not None}
     samples = ours.pop("do_sample", bool(ours.get("temperature")))
     ours["temperature"] = ours.get("temperature", 1.0) if samples else 0
     if not isinstance(ours.get("stop", ""), str):
         ours["stop"] = [stop for stop in ours["stop"] if stop]
-    return validate(Strategy, ours, "the task's generation_kwargs")
+    return validate(Strategy, {"max_tokens": 256} | ours, "the task's generation_kwargs")
 
 
 def register() -> type:

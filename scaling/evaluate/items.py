@@ -42,7 +42,8 @@ def _fill(sources: Iterable[str], row: Row) -> list[str]:
 
 
 def _as_name(text: str) -> str:
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", fold(text))
+    """In one spelling: a spreadsheet may have saved 1 as 1,0 or 1E+00."""
+    return re.sub(r"^(\d+)([.,]0+)?(e\+?0+)?$", r"\1", fold(text))
 
 
 def _find_label(given: str, choices: Sequence[str], names: Sequence[str], where: str) -> int:

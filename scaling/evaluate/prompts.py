@@ -29,10 +29,10 @@ def _gives_away(shot: Item, item: Item) -> bool:
 
 
 def draw_shots(
-    items: Sequence[Item], pool: Sequence[Item], count: int, seed: int, fixed: bool, same_split: bool
+    items: Sequence[Item], pool: Sequence[Item], count: int, seed: int, fixed: bool, spare: bool
 ) -> Iterator[list[Item]]:
-    """Each item's shots, which depend only on the items before it. The draws are lm-evaluation-harness's."""
-    stream, size = random.Random(seed), min(len(pool), count + same_split)
+    """Each item's shots, which depend only on the items before it. `spare` draws one more than is used."""
+    stream, size = random.Random(seed), min(len(pool), count + spare)
     drawn = stream.sample(pool, size)
     for number, item in enumerate(items):
         if number and not fixed:
@@ -40,8 +40,8 @@ def draw_shots(
         shots = [shot for shot in drawn if not _gives_away(shot, item)][:count]
         if len(shots) < count:
             start = random.Random(f"{seed} {0 if fixed else number}").randrange(len(pool))
-            spares = (pool[(start + offset) % len(pool)] for offset in range(len(pool)))
-            usable = (shot for shot in spares if shot not in drawn and not _gives_away(shot, item))
+            others = (pool[(start + offset) % len(pool)] for offset in range(len(pool)))
+            usable = (shot for shot in others if shot not in drawn and not _gives_away(shot, item))
             shots += itertools.islice(usable, count - len(shots))
         if len(shots) < count:
             raise InputError(

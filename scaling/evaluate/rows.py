@@ -29,7 +29,7 @@ class Row(NamedTuple):
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, np.ndarray) else value
+    return [_plain(item) for item in value.tolist()] if isinstance(value, np.ndarray) else value
 
 
 def _text_rows(path: str) -> Iterator[Row]:
@@ -42,7 +42,9 @@ def _text_rows(path: str) -> Iterator[Row]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: the text is not UTF-8; save it as UTF-8") from None
-    yield Row(path, 1, {"text": re.sub("\r\n?", "\n", text)} if text.strip() else {})
+    if "\0" in text or not text.strip():
+        raise InputError(f"{path} " + ("holds a NUL byte, so it is not UTF-8 text" if text.strip() else "is empty"))
+    yield Row(path, 1, {"text": re.sub("\r\n?", "\n", text)})
 
 
 def _table_rows(path: str, wanted: set[str]) -> Iterator[Row]:
@@ -122,4 +124,4 @@ class Dataset:
         sources = filter(None, (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target))
         wanted = {field for source in sources for field in Template.of(source).fields}
         for path in files:
-            yield from _text_rows(path) if _PLAIN_TEXT.search(path) else _table_rows(path, wanted)
+            yield from _text_rows(path) if task.text and _PLAIN_TEXT.search(path) else _table_rows(path, wanted)

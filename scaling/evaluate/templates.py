@@ -1,8 +1,10 @@
 """The templates of task files: Jinja, in its sandbox, where a missing field is an error and never an empty string."""
 
+import datetime
 import functools
+import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import jinja2
@@ -14,8 +16,8 @@ from scaling.tables import fold
 
 
 def as_text(value: Any) -> str:
-    if value is None or callable(value) or isinstance(value, dict | list | tuple):
-        str(value)  # an undefined value, which is callable too, raises its own error here
+    if not isinstance(value, str | numbers.Number | datetime.date | datetime.time) or value != value:
+        str(value)  # an undefined value raises its own error here
         raise ValueError(f"expected text, not {value!r:.60}")
     # A spreadsheet or a data frame may have turned 7 into 7.0.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -24,7 +26,7 @@ def as_text(value: Any) -> str:
 _JINJA = jinja2.sandbox.ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text
 )
-_ONE_EXPRESSION = re.compile(r"\{\{((?:(?!\}\}).)*)\}\}", re.DOTALL)
+_ONE_EXPRESSION = re.compile(r"\{\{(?!-)((?:(?!\}\}).)*)\}\}", re.DOTALL)
 
 
 @functools.cache
@@ -47,6 +49,8 @@ class Template:
             raise ValueError(f"the template {source!r:.60} is malformed: {error}") from None
         self._variables = {variable: field_name(variable) for variable in variables}
         self.fields = set(self._variables.values())
+        if not variables and (single := re.search(r"(?<!\{)\{[^\W\d]\w*\}", source)):
+            raise ValueError(f"a field needs two pairs of braces: write {{{single[0]}}}")
 
     @staticmethod
     @functools.cache
@@ -59,7 +63,7 @@ class Template:
             return [self.source]
         try:
             value = self._run({variable: row[field] for variable, field in self._variables.items() if field in row})
-            return [as_text(part) for part in (value if isinstance(value, list | tuple) else [value])]
+            return [as_text(part) for part in (value if isinstance(value, list | tuple | Generator) else [value])]
         except Exception as error:  # an expression can raise anything
             missing = sorted(self.fields - set(row))
             if isinstance(error, jinja2.UndefinedError) and missing:

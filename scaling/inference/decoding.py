@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from scaling.errors import InputError
 from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import Strategy, distribution, sample
-from scaling.inference.scoring import gather_states
+from scaling.inference.scoring import check_numbers, gather_states
 from scaling.inference.text import Vocabulary
 from scaling.mesh import constrain
 from scaling.model import Cache, Model, Params
@@ -139,7 +138,7 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
     propose: Callable = functools.partial(
         runner.compiled(_propose, to_host=True, static_argnames=("options", "known")), options=options, known=known
     )
-    top_k = strategy.top_k if (strategy.top_k or known) < known else None
+    top_k = strategy.top_k if 0 < (strategy.top_k or 0) < known else None
     shape = strategy.heat, top_k, None if strategy.top_p == 1 else strategy.top_p
     rows = [searches[min(row, len(searches) - 1)] for row in range(runner.padded_rows(len(searches)))]
     used = max(len(search.prompt) for search in searches)
@@ -152,8 +151,7 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
         tokens, logprobs = (
             x.reshape(len(rows), -1, options) for x in jax.device_get(propose(runner.params, states, draw))
         )
-        if np.isnan(logprobs).any():
-            raise InputError("the model's outputs are not numbers: its weights are damaged, or its run diverged")
+        check_numbers(logprobs)
         fed, parents = np.zeros((2, len(rows), beams), np.int32)
         for row, search in enumerate(rows[:real]):
             if search.live:

@@ -29,7 +29,7 @@ def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
     import tokenizers
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.content)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.content)  # type: ignore[attr-defined]
     trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
     unsupported = {
         "a model_type other than bpe": trainer.model_type != trainer.BPE,
@@ -106,7 +106,7 @@ def write_model(stored: StoredModel, out: storage.PathLike) -> str:
     if is_taken and not (storage.exists(marker) and storage.read_json(marker) == about):
         raise InputError(f"{out} holds something else; choose a new or empty folder")
     storage.write_json(marker, about)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(stored, family), 1):
         is_whole = number == 1 and 4 * count_parameters(stored.config).total == sum(x.nbytes for x in shard.values())
         name = "model.safetensors" if is_whole else f"model-{number:05}.safetensors"

@@ -13,7 +13,7 @@ class Family(NamedTuple):
     architecture: str
     ours: dict[str, Any]  # what every model of the family has
     settings: dict[str, tuple[str, Any]]  # for a setting of ours, their key and its default
-    fixed: dict[str, tuple]  # for a key of theirs, the values that we implement; the first is its default
+    fixed: dict[str, tuple]  # for a key of theirs, the values that we implement, its default among them
     prefix: str  # of the tensors' names, the head's aside. Older files leave it out
     layer: str
     modules: dict[str, str]  # by our name. Several of ours under one name of theirs lie side by side
@@ -115,7 +115,7 @@ FAMILIES = {
         fixed=_LLAMA.fixed | {"use_sliding_window": (False,)},
     ),
 }
-_NEVER = {"auto_map": (None,), "quantization_config": (None,), "pruned_heads": (None, {}), "is_causal": (True,)}
+_NEVER: dict[str, tuple] = {"auto_map": (), "quantization_config": (), "pruned_heads": ({},), "is_causal": (True,)}
 
 
 def from_transformers(theirs: Any, origin: str) -> tuple[Family, ModelConfig]:
@@ -132,6 +132,8 @@ def from_transformers(theirs: Any, origin: str) -> tuple[Family, ModelConfig]:
         if theirs.get(key) is not None and theirs[key] not in allowed:
             key, value = (f"rope_scaling's {key}" if key == "rope_type" else key), theirs[key]
             raise InputError(f"{origin}: {key} = {value!r:.80} is not implemented")
+    if unknown := sorted(rope.keys() - {"type", "rope_type", "rope_theta", "partial_rotary_factor"}):
+        raise InputError(f"{origin}: rope_parameters with {unknown[0]!r} is not implemented")
     if others := [layer for layer in theirs.get("layer_types") or [] if layer != "full_attention"]:
         raise InputError(f"{origin}: layer_types with {others[0]!r} is not implemented")
     ours = family.ours | {name: theirs.get(key, default) for name, (key, default) in family.settings.items()}

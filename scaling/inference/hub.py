@@ -105,7 +105,7 @@ def _read_weights(paths: list[str], family: Family, config: ModelConfig, like: A
         is_tied_copy = name == "lm_head.weight" and np.array_equal(read(name), read(wanted["embedding"].tensors[0]))
         if not (_BUFFERS.search(name) or is_tied_copy):
             raise InputError(f"{origin}: the weights hold {name}, which the model in config.json has no place for")
-    params = {}
+    params: Params = {}
     for name, place in wanted.items():
         whole = np.empty(like[name].shape, np.float32)
         for layer, tensor in zip(whole if name.startswith("blocks.") else [whole], place.tensors, strict=True):

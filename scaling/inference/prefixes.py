@@ -82,7 +82,7 @@ class PrefixTree:
             visible, on_path = runner.compiled(_ancestors, static_argnames="slots")(depths, slots=slots)
             states, new = runner.forward(cache, tokens, depths, visible)
             if start + chunk < self._width:
-                slots = bucket(self._depths[:, start + chunk].max(), _LEAST_SLOTS)
+                slots = bucket(int(self._depths[:, start + chunk].max()), _LEAST_SLOTS)
                 cache = runner.store(runner.resize(cache, lanes, slots), new, on_path)
             if size < chunk:
                 states, new = jnp.pad(states, [(0, 0), (0, chunk - size), (0, 0)]), runner.resize(new, lanes, chunk)

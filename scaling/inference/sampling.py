@@ -8,17 +8,18 @@ import pydantic
 from jaxtyping import Array, Float, Int
 
 from scaling.config import Seed
-from scaling.settings import Count, Fraction, NonNegative, OneOrMany, Settings
+from scaling.settings import Count, Fraction, NonNegative, OneOrMany, Settings, Whole
 
 Rows = Float[Array, "rows vocab"]
+_MOST_BEAM_TOKENS = 2**16  # each has a slot in the cache
 
 
 class Strategy(Settings):
     max_tokens: Count = 64
     temperature: NonNegative | None = None  # 0 is greedy. Left out, it is 1 with top_k or top_p, and 0 without
-    top_k: Count | None = None
+    top_k: Whole | None = None  # 0 keeps all
     top_p: Annotated[Fraction, pydantic.Field(gt=0)] | None = None
-    beams: Annotated[Count, pydantic.Field(le=1024)] = 1
+    beams: Annotated[Count, pydantic.Field(le=256)] = 1
     length_penalty: Annotated[float, pydantic.Field(allow_inf_nan=False, ge=-10, le=10)] = 1.0
     stop: Annotated[tuple[Annotated[str, pydantic.Field(min_length=1)], ...], OneOrMany] = ()
     seed: Seed = 0
@@ -31,6 +32,8 @@ class Strategy(Settings):
     def _check_beams(self) -> Self:
         if self.beams > 1 and self.heat:
             raise ValueError("beam search does not sample: leave out temperature, top_k and top_p, or beams")
+        if self.beams > 1 and self.beams * self.max_tokens > _MOST_BEAM_TOKENS:
+            raise ValueError(f"beams × max_tokens may be at most {_MOST_BEAM_TOKENS:,}")
         return self
 
 

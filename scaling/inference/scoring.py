@@ -39,6 +39,11 @@ def windows(span: Span, context: int, stride: int) -> Iterator[Span]:
         start = end
 
 
+def check_numbers(logprobs: np.ndarray) -> None:
+    if np.isnan(logprobs).any():
+        raise InputError("the model's outputs are not numbers: its weights are damaged, or its run diverged")
+
+
 def gather_states(model: Model, chunks: list[Array], nodes: Int[Array, " rows"]) -> Float[Array, "rows width"]:
     return constrain(jnp.stack(chunks).reshape(-1, model.config.width)[nodes], "batch", None)
 
@@ -72,7 +77,7 @@ def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float]
             chunks[-2:][0].block_until_ready()
             advance(len(spans) / tree.chunks)
         chunks += chunks[:1] * (bucket(len(chunks)) - len(chunks))
-        low, high = np.searchsorted(nodes, [first, first + size])
+        low, high = np.searchsorted(nodes, [first, first + size]).tolist()
         for start in range(low, high, most):
             count = min(most, high - start)
             rows = start + np.arange(runner.padded_rows(max(16, count))) % count
@@ -95,6 +100,5 @@ def score_spans(
         np.add.at(
             totals, list(owners), _score_tree(runner, part, lambda done: advance(done * len(spans) / len(pieces)))
         )
-    if np.isnan(totals).any():
-        raise InputError("the model's outputs are not numbers: its weights are damaged, or its run diverged")
+    check_numbers(totals)
     return [Score(float(logprob), bool(misses == 0)) for logprob, misses in totals]

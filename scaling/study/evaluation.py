@@ -63,7 +63,7 @@ def evaluate(
     data: PathLike | None = None,
     out: PathLike | None = None,
     step: Step = None,
-    dtype: str = "float32",
+    dtype: str | None = None,
     mesh: MeshLike = None,
     **protocol: Any,
 ) -> list[Result]:
@@ -82,7 +82,7 @@ def evaluate(
         raise InputError("a stride goes with a task that scores whole texts, such as `perplexity`")
     if any(chosen.shots) and all(task.text for task in loaded):
         raise InputError(f"the task {loaded[0].name} scores whole texts, and takes no shots")
-    place = data and storage.absolute(data)
+    place = None if data is None else storage.absolute(data)
     if place and len(loaded) > 1:
         for task in loaded:
             if not {task.name, task.data.folder} & set(storage.names_in(place)):
@@ -91,12 +91,16 @@ def evaluate(
                 )
     evaluations = [Evaluation(task, chosen, place) for task in loaded]
     if isinstance(model, LanguageModel):
+        if (step, dtype, mesh) != (None, None, None):
+            raise InputError("a loaded model has its step, dtype and mesh already; give them to `load`")
         models = [model]
     else:
         paths = [os.fspath(model)]
         if storage.exists(storage.join(model, "study.json")):
             paths, out = hosts.from_leader(lambda: _finished_runs(StudyFolder(storage.absolute(model)))), out or model
-        models = [LanguageModel(open_model(path, at), dtype, mesh) for path in paths for at in _steps(path, step)]
+        models = [
+            LanguageModel(open_model(path, at), dtype or "float32", mesh) for path in paths for at in _steps(path, step)
+        ]
     saved = storage.join(storage.absolute(out) if out else storage.cache_folder(), "evaluations")
     results = []
     while models:

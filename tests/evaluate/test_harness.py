@@ -30,7 +30,7 @@ FILES = {
     **{name: f"arithmetic/{name}.yaml" for name in ("arithmetic_2da", "arithmetic_3da", "arithmetic_2dm")},
     **{name: f"unscramble/{name}.yaml" for name in ("cycle_letters", "reversed_words")},
 }
-FEW_SHOT = ("arc_easy", "winogrande", "sst2")
+FEW_SHOT = ("arc_easy", "winogrande", "sst2", "arithmetic_2da")
 
 
 def wikitext_sample(shared_data, folder):

@@ -31,8 +31,8 @@ def jsonl(*rows):
     "files",
     [
         {"validation_csv": 'review_text,label\n"dull, long",0\n"a ""joy"" 三国",1\nNA,1\n'},
-        {"Validation_CSV": '\ufeffMine\r\nLabel;Review Text\r\n0;dull, long\r\n;\r\n1,0;a "joy" 三国\r\n1.0;NA\r\n'},
-        {"validation_tsv": 'review_text\tlabel\ndull, long\tBad\na "joy" 三国\t good \nNA\tGOOD\n'},
+        {"Validation_CSV": '\ufeffMine\r\nLabel;Review Text\r\n0;dull, long\r\n;\r\n1,0;a "joy" 三国\r\n1E+00;NA\r\n'},
+        {"validation_txt": 'review_text\tlabel\ndull, long\tBad\na "joy" 三国\t good \nNA\tGOOD\n'},
         {"validation_jsonl": jsonl(*({"Review_Text": text, "label": float(label)} for text, label in CLEAN))},
     ],
 )
@@ -62,6 +62,8 @@ def test_parquet_in_shards_with_nested_fields(tmp_path):
         (TASK.replace("[bad, good]", '"{{label}}"'), "review_text,label\na,0\n", "row 2: `choices` must give a list"),
         (TASK.replace("_text", "_text.__class__.__mro__"), "review_text,label\na,0\n", "row 2: .*unsafe"),
         (TASK.replace("_text", "_text.title"), "review_text,label\na,0\n", "row 2: .*expected text"),
+        (TASK.replace("{{review_text}}", "{review_text}"), "", "task.yaml: prompt: .* write {{review_text}}"),
+        (TASK.replace("{{review_text}} is", "review_text"), "review_text,label\na,0\n", "write {{review_text}}"),
         (TASK + "split: test", "review_text,label\na,0\n", "no file of the split 'test'"),
         (TASK + "metric: acc", "", "task.yaml: unknown key 'metric'; did you mean 'metrics'"),
         (TASK + "metrics: bleu", "", "task.yaml: a task with `choices` has no metric 'bleu'"),

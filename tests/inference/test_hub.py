@@ -119,6 +119,7 @@ def test_an_export_overwrites_nothing_else(tmp_path):
         ("LlamaForCausalLM", {"attention_bias": True}, "attention_bias"),
         ("LlamaForCausalLM", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("Qwen3ForCausalLM", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("Qwen3ForCausalLM", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "full_attention"),
         ("Qwen3ForCausalLM", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ("Qwen3ForCausalLM", {"tie_word_embeddings": True}, "lm_head.weight"),
     ],
