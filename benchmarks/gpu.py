@@ -5,11 +5,9 @@ python -m benchmarks.gpu [--peer PYTHON] [check] [gpt2] [1b]
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
-
-# The peer shares the card, so JAX takes memory as it needs it.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import numpy as np
@@ -43,9 +41,9 @@ def check(_: str) -> None:
             generations = LanguageModel.from_params(config, params, tokenizer, dtype).generate(prompts, max_tokens=32)
             plain, errors = Model(config, doctor.PLAIN), []
             for prompt, generation in zip(tokenizer.encode(prompts), generations, strict=True):
-                tokens = np.r_[tokenizer.separator, prompt, generation.tokens]
+                tokens = np.r_[prompt, generation.tokens]
                 with plain.backend.products():
-                    logits = jax.jit(plain.hidden)(params, tokens[None])[0, len(prompt) : -1] @ plain.head(params).T
+                    logits = jax.jit(plain.hidden)(params, tokens[None])[0, len(prompt) - 1 : -1] @ plain.head(params).T
                 expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), generation.tokens].sum()
                 errors.append(abs(generation.logprob / expected - 1))
             print(
@@ -55,6 +53,7 @@ def check(_: str) -> None:
 
 
 def gpt2(peer: str) -> None:
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.45"  # the peer shares the card
     step.compare("12,768,12,1024,50304,64", peer, ["plain"])
 
 
@@ -79,5 +78,8 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--peer", default=sys.executable)
     arguments = parser.parse_args()
-    for part in arguments.parts:
-        parts[part](arguments.peer)
+    if len(arguments.parts) == 1:
+        parts[arguments.parts[0]](arguments.peer)
+        sys.exit()
+    for part in arguments.parts:  # a process each, since JAX keeps the memory that it takes
+        subprocess.run([sys.executable, "-m", "benchmarks.gpu", part, "--peer", arguments.peer], check=True)

@@ -79,6 +79,12 @@ class Problem:
         best = costs.reshape(len(weights), -1).argmin(axis=1)
         return points.reshape(len(weights), len(starts), -1)[np.arange(len(weights)), best]
 
+    def revived(self, point: Array) -> Array:
+        """A coefficient that has shrunk to nothing has no slope left to climb back by, so it gets its start again."""
+        starts = self.law.start(self._typical)
+        least = [-np.inf if name in self.law.signed else np.log(np.min(starts[name])) for name in self.law.coefficients]
+        return np.where((point < least) & (np.abs(self.jacobian(point)).max(axis=1) < 1e-4), least, point)
+
     def descend(
         self, points: Array, weights: Array, shifts: Array | float = 0.0, tolerance: float = 1e-11
     ) -> tuple[Array, Array]:

@@ -130,7 +130,7 @@ class Model:
         """The bootstrap's points."""
         random = np.random.default_rng(self.seed)
         count, size = len(self.problem.runs), len(self.law.coefficients)
-        residuals = self.problem.residuals(self.points[0])
+        residuals, start = self.problem.residuals(self.points[0]), self.problem.revived(self.points[0])
         blocks = []
         for block in np.array_split(np.arange(self.samples), 1 + self.samples * count // 1_000_000):
             shape = (len(block), count)
@@ -142,11 +142,13 @@ class Model:
                 # So few runs cannot show their own scatter by reweighting. Draw new noise, of uncertain size.
                 doubt = np.sqrt((count - size) / random.chisquare(count - size, (len(block), 1)))
                 shifts = residuals + self._scatter(residuals) * doubt * random.normal(size=shape)
-            blocks.append(self.problem.descend(np.tile(self.points[0], (len(block), 1)), weights, shifts, 1e-6)[0])
+            blocks.append(self.problem.descend(np.tile(start, (len(block), 1)), weights, shifts, 1e-6)[0])
         return np.concatenate(blocks)
 
     def coefficients(self, points: Array) -> dict[str, Array]:
         values = self.problem.coefficients(points)
+        if "E" in values:  # the search works on its logarithm, which never quite reaches 0
+            values["E"] = np.where(values["E"] < 1e-5 * self.problem.runs[self.law.target].min(), 0.0, values["E"])
         return values | {name: values[other] for name, other in self.law.same.items()}
 
     def _coordinates(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:

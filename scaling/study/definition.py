@@ -71,7 +71,7 @@ class Study(Settings):
     sizes: Annotated[tuple[ModelChoice, ...], OneOrMany] = ()
     # Without `sizes`, each budget gets a ladder around the size that would see `tokens_per_param`.
     sizes_per_budget: Annotated[Count, pydantic.Field(le=50)] = 6
-    size_step: Annotated[Positive, pydantic.Field(ge=1.1, le=10)] = 1.6
+    size_step: Annotated[Positive, pydantic.Field(ge=1.1, le=10)] = 1.5
     tokens_per_param: Positive = 20.0
 
     @pydantic.field_validator("model", mode="before")

@@ -17,6 +17,7 @@ from scaling.study.definition import ModelChoice, Study
 from scaling.units import format_count
 
 MAX_RUNS = 10_000
+_FEWEST_STEPS = 25  # so that whole steps come within 2% of a budget
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,19 @@ def _model(study: Study, size: ModelChoice, vocab: int | None) -> ModelConfig:
     return build_model(preset, **settings)
 
 
+def _steps(study: Study, model: ModelConfig, tokens: float) -> tuple[int, int]:
+    """The batch, and the steps of it that come nearest to `tokens`."""
+    batch = choose_batch(study.train, model, tokens)
+    return batch, max(1, round(tokens / (batch * model.context)))
+
+
 def _ladder(study: Study, budget: float, vocab: int | None) -> list[ModelConfig]:
     """All budgets take their sizes from one geometric series, so neighbouring curves share most of theirs."""
     guess = round(math.log(math.sqrt(budget / 6 / study.tokens_per_param), study.size_step))
     reach = study.sizes_per_budget + 4
     targets = (min(2**62, math.ceil(study.size_step**rung)) for rung in range(guess - reach, guess + reach + 1))
     models = list(dict.fromkeys(_model(study, ModelChoice(params=target), vocab) for target in targets))
+    models = [m for m in models if _steps(study, m, budget / flops_per_token(m))[1] >= _FEWEST_STEPS] or models
     # The tokens that a size sees for each parameter fall as the sizes grow.
     too_small = sum(
         budget / flops_per_token(m) / count_parameters(m).with_head > study.tokens_per_param for m in models
@@ -109,9 +117,8 @@ def _ladder(study: Study, budget: float, vocab: int | None) -> list[ModelConfig]
 
 
 def _run(study: Study, data: DataConfig, model: ModelConfig, tokens: float, budget: float | None) -> PlannedRun:
-    batch = choose_batch(study.train, model, tokens)
-    steps = max(1, round(tokens / (batch * model.context)))
-    if budget and abs(steps * batch * model.context / tokens - 1) > 0.02:
+    batch, steps = _steps(study, model, tokens)
+    if budget and steps < _FEWEST_STEPS:
         raise InputError(
             f"budgets: {budget:.3g} FLOPs buy a model of {format_count(count_parameters(model).total)} parameters only "
             f"{tokens / (batch * model.context):.2g} steps of {batch * model.context} tokens; "
@@ -156,11 +163,13 @@ def _too_long(runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> list[Pl
 def _shorter(study: Study, base: str, pool_tokens: Sequence[int]) -> str:
     """A setting under which the corpus is enough. Smaller budgets have other ladders, so each is planned anew."""
     key = "budgets" if study.budgets else "tokens"
-    for halvings in range(1, 40):
-        values = [float(f"{value / 2**halvings:.2g}") for value in getattr(study, key)]
+    for steps in range(1, 80):
+        values = [float(f"{value / 1.5**steps:.2g}") for value in getattr(study, key)]
         try:
             if not _too_long(plan_runs(study.model_copy(update={key: values}), base), pool_tokens):
-                return f"--set '{key}=[{', '.join(f'{value:.2g}' for value in values)}]'".replace("e+", "e")
+                return f"--set '{key}=[{', '.join(f'{value:.2g}' for value in values)}]'".replace("e+0", "e").replace(
+                    "e+", "e"
+                )
         except InputError:
             break
     return "smaller models and batches"

@@ -119,3 +119,13 @@ def test_refusals_say_what_to_add(runs, law, message):
 def test_too_many_runs_are_refused():
     with pytest.raises(InputError, match="limit is 10,000"):
         fit(sweep(sizes=2001))
+
+
+def test_a_floor_that_fits_as_zero_still_gets_an_interval():
+    params, tokens = (axis.ravel() for axis in np.meshgrid(np.geomspace(1e6, 1e7, 5), np.geomspace(1e8, 1e9, 4)))
+    exact = 30 / params**0.2 + 80 / tokens**0.2
+    tables = (exact * np.random.default_rng(seed).lognormal(0, 0.005, 20) for seed in range(6))
+    fits = [fit(pd.DataFrame({"N": params, "D": tokens, "loss": loss}), law="chinchilla") for loss in tables]
+    floorless = [law for law in fits if law.coefficients["E"] == 0]
+    assert floorless
+    assert all(law.intervals["E"][0] == 0 and law.intervals["E"][1] > 0.05 for law in floorless)
