@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--cold", action="store_true")
-    for name, default in {"requests": 96, "tokens": 64, "rounds": 3, "peer-batch": 8}.items():
+    for name, default in {"requests": 96, "tokens": 64, "rounds": 3, "peer-batch": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty:

@@ -16,14 +16,14 @@ from jaxtyping import Array, Float, Int
 
 from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
-from scaling.inference.sampling import Strategy, distribution, sample
+from scaling.inference.sampling import Strategy, distribution, logprobs_of, sample
 from scaling.inference.scoring import check_numbers, gather_states
 from scaling.inference.text import Vocabulary
 from scaling.mesh import constrain
 from scaling.model import Cache, Model, Params
 
 Finish = Literal["end", "stop", "max_tokens", "context"]
-_LEAST_SLOTS = 32
+_HEADROOM = 64  # slots
 
 
 @dataclass(frozen=True)
@@ -125,11 +125,18 @@ def _propose(
     model: Model, params: Params, states: Array, draw: tuple | None, *, options: int, known: int
 ) -> tuple[Int[Array, "rows options"], Float[Array, "rows options"]]:
     """The likeliest tokens, or one drawn; and their log-probabilities. Ids from `known` on only pad the vocabulary."""
-    logprobs = jax.nn.log_softmax(model.logits(params, states.reshape(-1, states.shape[-1])))[:, :known]
-    if draw is None:
-        return jax.lax.top_k(logprobs, options)[::-1]
-    tokens = sample(distribution(logprobs, *draw[:3]), *draw[3:])[:, None]
-    return tokens, jnp.take_along_axis(logprobs, tokens, 1)
+    logits = model.logits(params, states.reshape(-1, states.shape[-1]))
+    if draw is not None:
+        tokens = sample(distribution(logits[:, :known], *draw[:3]), *draw[3:])[:, None]
+    else:
+        tokens = jax.lax.top_k(logits[:, :known], options)[1]
+    return tokens, logprobs_of(logits, tokens)
+
+
+def _capacity(used: int, at_most: int) -> int:
+    """Slots for the cache. Every step reads them all, but growing copies them and compiles the block again."""
+    step = bucket(at_most // 8, 32)
+    return min(bucket(used + _HEADROOM), -(-at_most // step) * step)
 
 
 def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known: int) -> Iterator[None]:
@@ -142,7 +149,8 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
     shape = strategy.heat, top_k, None if strategy.top_p == 1 else strategy.top_p
     rows = [searches[min(row, len(searches) - 1)] for row in range(runner.padded_rows(len(searches)))]
     used = max(len(search.prompt) for search in searches)
-    states, cache = _read_prompts(runner, [search.prompt for search in rows], bucket(used + beams, _LEAST_SLOTS))
+    at_most = used + beams * max(search.limit for search in searches)
+    states, cache = _read_prompts(runner, [search.prompt for search in rows], _capacity(used, at_most))
     lengths = np.array([len(search.prompt) for search in rows])
     seen = np.arange(cache[0][0].shape[2]) < lengths[:, None, None]  # [row, beam, slot]
     real = len(searches)  # the rows after these only fill the batch
@@ -162,7 +170,8 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
         if not (going := [row for row, search in enumerate(rows[:real]) if search.live]):
             return
         # The cache grows as it fills, and the batch shrinks once three quarters of it have ended.
-        kept, slots = np.arange(len(rows)), max(seen.shape[2], bucket(used + beams))
+        kept = np.arange(len(rows))
+        slots = seen.shape[2] if used + beams <= seen.shape[2] else _capacity(used + beams, at_most)
         if 4 * runner.padded_rows(len(going)) <= len(rows):
             kept, real = np.resize(going, runner.padded_rows(len(going))), len(going)
         cache, rows, lengths = runner.resize(cache, kept, slots), [rows[row] for row in kept], lengths[kept]

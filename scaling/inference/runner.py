@@ -85,7 +85,7 @@ def _block(model: Model, *arguments: Any) -> tuple[Array, Cache]:
     return constrain(x, "batch", None, None), (constrain(keys, *_CACHE_AXES), constrain(values, *_CACHE_AXES))
 
 
-def _store(model: Model, cache: Cache, new: Cache, slots: Ints) -> Cache:
+def _store(model: Model, cache: list[Cache], new: list[Cache], slots: Ints) -> list[Cache]:
     rows = jnp.arange(len(slots))[:, None]
 
     def store(old: Array, added: Array) -> Array:
@@ -144,8 +144,7 @@ class Runner:
 
     def store(self, cache: list[Cache], new: list[Cache], slots: Ints) -> list[Cache]:
         """Writes each new token to its slot, in place."""
-        store = self.compiled(_store, donate_argnums=0)
-        return [store(cached, added, slots) for cached, added in zip(cache, new, strict=True)]
+        return self.compiled(_store, donate_argnums=0)(cache, new, slots)
 
     def resize(self, cache: list[Cache], rows: np.ndarray, slots: int) -> list[Cache]:
         """The given rows, cut or padded to this many slots."""

@@ -37,6 +37,11 @@ class Strategy(Settings):
         return self
 
 
+def logprobs_of(logits: Rows, tokens: Int[Array, "rows options"]) -> Float[Array, "rows options"]:
+    top = logits.max(1, keepdims=True)
+    return jnp.take_along_axis(logits, tokens, 1) - top - jnp.log(jnp.exp(logits - top).sum(1, keepdims=True))
+
+
 def _keep_leading(probabilities: Rows, weights: Rows, budget: Float[Array, ""]) -> Rows:
     """Keeps a token if the weights of those that rank before it sum to less than `budget`. Ties rank by index.
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from scaling.errors import InputError
 from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
+from scaling.inference.sampling import logprobs_of
 from scaling.mesh import constrain
 from scaling.model import Model, Params
 
@@ -52,11 +53,7 @@ def _score(
     model: Model, params: Params, states: Float[Array, "rows width"], targets: Int[Array, " rows"]
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
     logits = model.logits(params, states)
-    right, top = jnp.take_along_axis(logits, targets[:, None], 1), logits.max(1, keepdims=True)
-    logprobs = right - top - jnp.log(jnp.exp(logits - top).sum(1, keepdims=True))
-    # Of tied tokens, greedy decoding takes the first.
-    first = jnp.where(logits == top, jnp.arange(logits.shape[1]), logits.shape[1]).min(1)
-    return logprobs[:, 0], first == targets
+    return logprobs_of(logits, targets[:, None])[:, 0], jax.lax.top_k(logits, 1)[1][:, 0] == targets
 
 
 def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float], None]) -> np.ndarray:

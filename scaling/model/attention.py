@@ -52,6 +52,13 @@ def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, w
     return per_shard(functools.partial(kernel, window=window), ["batch", None, "heads", None], query, key, value)
 
 
+def _mix(weights: Array, values: Array) -> Array:
+    """In float32. With one query, as in decoding, a fused sum is faster than a batch of tiny matrix products."""
+    if weights.shape[-2] == 1:
+        return (weights.mT.astype(jnp.float32) * values).sum(-2, keepdims=True)
+    return jnp.matmul(weights, values, preferred_element_type=jnp.float32)
+
+
 def cached_attention(query: Queries, new: Cache, past: Past, window: Int[Array, ""] | None) -> Queries:
     batch, time, heads, head_dim = query.shape
     (_, kv_heads, slots, _), visible = past.cache[0].shape, past.visible
@@ -63,8 +70,8 @@ def cached_attention(query: Queries, new: Cache, past: Past, window: Int[Array, 
     scores = [jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32) for key in keys]
     visible = jnp.tile(visible, (1, heads // kv_heads, 1))[:, None]
     weights = jax.nn.softmax(jnp.where(visible, jnp.concatenate(scores, -1), -jnp.inf)).astype(query.dtype)
-    mixed = weights[..., :slots] @ past.cache[1] + weights[..., slots:] @ new[1]
-    return mixed.reshape(batch, heads, time, head_dim).swapaxes(1, 2)
+    mixed = _mix(weights[..., :slots], past.cache[1]) + _mix(weights[..., slots:], new[1])
+    return mixed.astype(query.dtype).reshape(batch, heads, time, head_dim).swapaxes(1, 2)
 
 
 def cudnn_attention(query: Queries, key: Keys, value: Keys, window: int | None) -> Queries:
