@@ -1,5 +1,6 @@
 """The `scaling` command. Each subcommand parses, calls one function and prints; heavy imports wait until then."""
 
+import io
 import logging
 import signal
 import sys
@@ -48,6 +49,8 @@ def main() -> None:
     logger = logging.getLogger("scaling")
     logger.handlers, logger.propagate = [_ToStandardError()], False
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # some job shells have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
     resume = "Stopped. Run the same command again to go on from here."
     try:

@@ -148,7 +148,7 @@ class Model:
     def coefficients(self, points: Array) -> dict[str, Array]:
         values = self.problem.coefficients(points)
         if "E" in values:  # the search works on its logarithm, which never quite reaches 0
-            values["E"] = np.where(values["E"] < 1e-5 * self.problem.runs[self.law.target].min(), 0.0, values["E"])
+            values["E"] = np.where(values["E"] < 1e-4 * self.problem.runs[self.law.target].min(), 0.0, values["E"])
         return values | {name: values[other] for name, other in self.law.same.items()}
 
     def _coordinates(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:

@@ -97,7 +97,7 @@ def load_study(
 ) -> tuple[Study, str]:
     """Gives the study, and the folder that its relative paths start from. Those in `corpus` start from here."""
     path = provenance.find_file(str(study), "experiments")
-    document = {"title": posixpath.splitext(posixpath.basename(path))[0], **read_yaml(path)}
+    document = read_yaml(path)
     if corpus:
         sources = [{"path": STDLIB if source == STDLIB else storage.absolute(source)} for source in corpus]
         document = with_value(document, "data.sources", sources)
@@ -105,6 +105,7 @@ def load_study(
         document = with_value(document, key.lower(), value)
     # A section whose lines are all commented out is as good as absent.
     document = {key: value for key, value in document.items() if value is not None}
+    document.setdefault("title", posixpath.splitext(posixpath.basename(path))[0])
     # A shipped study has no files of its own, so a path set on it can only mean the user's.
     base = storage.absolute(".") if path != storage.absolute(study) else storage.parent(path)
     return validate(Study, document, str(study)), base
