@@ -20,14 +20,19 @@ Axes = Sequence[str | None]
 AnyMesh = Mesh | AbstractMesh
 
 
+def device_grid(shape: tuple[int, int, int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """The slow links, between TPU slices or GPU nodes, go to the earliest axes: those that talk least."""
+    slices, across = len({getattr(device, "slice_index", 0) for device in devices}), []
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // parts for size, parts in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
 def make_mesh(shape: tuple[int, int, int]) -> Mesh:
-    """On the first devices. The later an axis, the closer its devices lie: only `data` crosses between slices."""
-    devices = jax.devices()[: math.prod(shape)]
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if slices > 1 and shape[0] % slices == 0:
-        grid = mesh_utils.create_hybrid_device_mesh((shape[0] // slices, *shape[1:]), (slices, 1, 1), devices)
-    else:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    grid = device_grid(shape, jax.devices()[: math.prod(shape)])
     # Automatic axes: the compiler places what the table leaves open, and Flax and Optax work unchanged.
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 

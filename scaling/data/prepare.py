@@ -184,6 +184,8 @@ class Preparation:
             record = storage.read_json(storage.join(attempt, f"{number}.json"))
             train[pool] += [Shard(**shard) for shard in record["shards"]]
             hashes |= record["sha256"]
+        if edited := [name for name, path in self._files.items() if storage.stamp(path) != stamps[name]]:
+            raise InputError(f"{edited[0]} changed while it was being tokenized; run the command again")
         inputs = {
             name: {"stamp": stamps[name], "sha256": hashes.get(name) or storage.sha256(path)}
             for name, path in self._files.items()
