@@ -47,7 +47,10 @@ def partition(axes: Axes, shape: Sequence[int], mesh: AnyMesh | None = None) -> 
     """An axis that does not split evenly, as GPT-2's vocabulary of 50,257, stays whole."""
     parts = [ways(axis, mesh) for axis in axes]
     return PartitionSpec(
-        *(RULES[axis] if axis and size % n == 0 else None for axis, n, size in zip(axes, parts, shape, strict=True))
+        *(
+            RULES[axis] if axis in RULES and size % n == 0 else None
+            for axis, n, size in zip(axes, parts, shape, strict=True)
+        )
     )
 
 

@@ -33,7 +33,6 @@ def kill_repeatedly(folder, kills, seed):
         errors = finish(process, code=None)[1]
         assert process.returncode in (0, -9), errors
         counts.update({"kills": 1, moment: 1} if process.returncode else {"sweeps that ended first": 1})
-        counts["half-written checkpoints left"] += any(out.glob("runs/*/checkpoints/*-tmp"))
         for path in out.glob("runs/*/result.json"):  # a run that has ended is never touched again
             assert ended.setdefault(path.parent, contents(path.parent)) == contents(path.parent)
         if not process.returncode:
