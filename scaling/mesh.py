@@ -22,9 +22,10 @@ AnyMesh = Mesh | AbstractMesh
 
 def device_grid(shape: tuple[int, int, int], devices: Sequence[jax.Device]) -> np.ndarray:
     """The slow links, between TPU slices or GPU nodes, go to the earliest axes: those that talk least."""
-    slices, across = len({getattr(device, "slice_index", 0) for device in devices}), []
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
     within = [size // parts for size, parts in zip(shape, across, strict=True)]
