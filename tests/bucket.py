@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import re
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -125,6 +126,10 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
+
+    def handle_error(self, *request):
+        if not isinstance(sys.exception(), ConnectionError):  # clients get killed
+            super().handle_error(*request)
 
 
 @contextlib.contextmanager

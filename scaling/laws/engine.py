@@ -26,6 +26,7 @@ class Problem:
 
     law: Law
     runs: pd.DataFrame
+    floor: float = 0.0  # added to the law, so that E can be held at or above it
 
     @cached_property
     def _columns(self) -> dict[str, Array]:
@@ -51,7 +52,7 @@ class Problem:
         """A value for each point (leading axes) and each row of `at` (last axis)."""
         with np.errstate(all="ignore"):
             inputs = [np.asarray(at[name], float) for name in self.law.inputs]
-            return self.law.function(*inputs, **self.coefficients(points[..., None, :]))
+            return self.floor + self.law.function(*inputs, **self.coefficients(points[..., None, :]))
 
     def residuals(self, points: Array) -> Array:
         predicted, observed = self.predict(points, self._columns), self._columns[self.law.target]

@@ -20,6 +20,7 @@ _CUTS = (1.5, 3, 10, 30)  # a backtest keeps the runs that are at least this man
 # The laws that are compared by default, by the fewest runs that allow it. The tied law is a last resort, since it
 # assumes the very thing that a sweep is run to measure: how to split compute between size and tokens.
 CANDIDATES = {5: ("tied",), 8: ("chinchilla",), 12: ("chinchilla", "coupled")}
+_USUAL_FLOOR = 0.6  # of the best loss; on eight public tables E is 0.67 to 0.77 of it
 _CHI_SQUARE_95 = 3.84  # for one coefficient
 
 
@@ -193,6 +194,15 @@ class Model:
         nearest = np.argpartition(gaps, 2, axis=1)[:, :3]
         return np.maximum(self.noise, np.sqrt((self.errors[0][nearest] ** 2).mean(axis=1)))
 
+    @cached_property
+    def _with_usual_floor(self) -> tuple[Problem, Array] | None:
+        """A short sweep can miss the floor altogether, and no bootstrap of its runs will find it."""
+        floor = _USUAL_FLOOR * self.problem.runs[self.law.target].min()
+        if self.coefficients(self.points[0]).get("E", floor) >= floor:
+            return None
+        problem = replace(self.problem, floor=floor)
+        return problem, problem.solve(self.weights[:1])[0]
+
     def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
         """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
         at = pd.DataFrame({name: np.asarray(at[name], float) for name in self.law.inputs})
@@ -203,7 +213,11 @@ class Model:
         with np.errstate(all="ignore"):
             below, above = np.log(np.maximum(ends, 1e-12) / value)
         rest = Z * np.hypot(noise, self.drift * self.distance(at))
-        return value, value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
+        low, high = value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
+        if self._with_usual_floor:
+            problem, point = self._with_usual_floor
+            high = np.where(self.distance(at) > 0, np.maximum(high, problem.predict(point, at)), high)
+        return value, low, high
 
 
 def interval(draws: Array) -> Array:

@@ -129,3 +129,11 @@ def test_a_floor_that_fits_as_zero_still_gets_an_interval():
     floorless = [law for law in fits if law.coefficients["E"] == 0]
     assert floorless
     assert all(law.intervals["E"][0] == 0 and law.intervals["E"][1] > 0.05 for law in floorless)
+
+
+def test_the_interval_allows_for_a_floor_that_a_short_sweep_cannot_see():
+    params, tokens = (axis.ravel() for axis in np.meshgrid(np.geomspace(1e4, 1e5, 5), np.geomspace(2e5, 2e6, 4)))
+    law = fit(pd.DataFrame({"N": params, "D": tokens, "loss": 12 / params**0.2 + 22 / tokens**0.2}), law="chinchilla")
+    near, far = law.predict(pd.DataFrame({"N": [5e4, 1e8], "D": [1e6, 2e9]})).itertuples()
+    assert near.high < 1.01 * near.loss
+    assert far.low < far.loss < 0.7 < 0.6 * (12 / 1e5**0.2 + 22 / 2e6**0.2) < far.high
