@@ -66,11 +66,16 @@ def cached_attention(query: Queries, new: Cache, past: Past, window: Int[Array, 
         visible &= jax.lax.cumsum(visible.astype(jnp.int32), 2, reverse=True) <= window
     # The heads that share keys are more rows of one product, so the cache is read once and never copied.
     query = (query * head_dim**-0.5).swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)
-    keys = (past.cache[0], new[0])
-    scores = [jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32) for key in keys]
-    visible = jnp.tile(visible, (1, heads // kv_heads, 1))[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, jnp.concatenate(scores, -1), -jnp.inf)).astype(query.dtype)
-    mixed = _mix(weights[..., :slots], past.cache[1]) + _mix(weights[..., slots:], new[1])
+    masks = jnp.split(jnp.tile(visible, (1, heads // kv_heads, 1))[:, None], [slots], -1)
+    scores = [
+        jnp.where(mask, jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32), -jnp.inf)
+        for mask, key in zip(masks, (past.cache[0], new[0]), strict=True)
+    ]
+    # One softmax over both parts, without joining them, and normalized after the values are mixed.
+    top = jnp.maximum(*(part.max(-1, keepdims=True) for part in scores))
+    old, added = (jnp.exp(part - top) for part in scores)
+    mixed = _mix(old.astype(query.dtype), past.cache[1]) + _mix(added.astype(query.dtype), new[1])
+    mixed /= old.sum(-1, keepdims=True) + added.sum(-1, keepdims=True)
     return mixed.astype(query.dtype).reshape(batch, heads, time, head_dim).swapaxes(1, 2)
 
 
