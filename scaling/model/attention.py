@@ -1,6 +1,7 @@
 """Causal attention, through the fastest kernel that each back end has, and rotary positions."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,6 +38,7 @@ def rotate(x: Queries, positions: Int[Array, "#batch time"], base: float) -> Que
 def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, window: int | None) -> Queries:
     """Each position attends to itself and those before it: at most `window` positions, if that is given."""
     _, time, _, head_dim = query.shape
+    kernel: Callable[..., Queries]
     if backend.platform == "tpu" and time % 128 == 0:
         kernel = splash_attention
     elif (
