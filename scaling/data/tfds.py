@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+import tensorflow_datasets.text
 
 from scaling import storage
 from scaling.errors import InputError

@@ -1,6 +1,5 @@
 """The rows of a task's split, from TFDS or from files."""
 
-import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,8 +93,6 @@ class Dataset:
     def _builder(self) -> Any:
         from scaling.data import tfds
 
-        # Without h5py, TFDS gives up registering its builders before it comes to those of text.
-        importlib.import_module("tensorflow_datasets.text")
         return tfds.open_dataset(self.place, ".")
 
     def has(self, split: str) -> bool:

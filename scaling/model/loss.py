@@ -33,6 +33,13 @@ def _from_chunks(x: Array, shape: tuple[int, ...]) -> Array:
     return x.swapaxes(0, 1).reshape(shards, -1, *shape[2:])[:, : shape[0] * shape[1] // shards].reshape(shape)
 
 
+@jax.vmap
+@jax.vmap
+def _put_in_rows(row: Array, index: Array, value: Array) -> Array:
+    """Unlike `put_along_axis`, this shows the compiler that no device needs another's indices."""
+    return row.at[index].set(value, mode="promise_in_bounds", unique_indices=True)
+
+
 def _scan_chunks(
     hidden: Hidden, head: Head, targets: Targets, backend: Backend, with_gradients: bool
 ) -> tuple[Float[Array, "batch time"], tuple[Hidden, Head] | None]:
@@ -59,7 +66,7 @@ def _scan_chunks(
         # The logits' gradient is `slope * scale`. Scaling the thin side of each product saves a pass over the logits.
         scale, dtype = scored[..., None] / total, states.dtype
         at_target = (jnp.exp(right - top) - total).astype(dtype)
-        slope = jnp.put_along_axis(weights.astype(dtype), index, at_target, -1, inplace=False, mode="promise_in_bounds")
+        slope = _put_in_rows(weights.astype(dtype), index, at_target)
         scaled = (states * scale).astype(dtype)
         head_gradient += jnp.einsum("srv,srw->svw", slope, scaled, preferred_element_type=jnp.float32)
         return head_gradient, (losses, (jnp.einsum("srv,vw->srw", slope, padded) * scale).astype(dtype))
