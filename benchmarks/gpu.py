@@ -32,9 +32,8 @@ def check(_: str) -> None:
         config = build_model(preset, layers=2, width=256, vocab=1000, context=512)
         timer = bench.StepTimer(config, 8, Recipe(), Execution())
         program = timer.compiled().as_text()
-        print(
-            f"{preset}: cuDNN attention forward {'__cudnn$fmhaSoftmax' in program}, backward {'SoftmaxBackward' in program}"
-        )
+        forward, backward = "__cudnn$fmhaSoftmax" in program, "SoftmaxBackward" in program
+        print(f"{preset}: cuDNN attention forward {forward}, backward {backward}")
         params = doctor.random_params(timer.trainer.model)
         for dtype in ("float32", "bfloat16"):
             prompts = [text[:40], text[1000:1900]]

@@ -39,7 +39,6 @@ def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, w
     """Each position attends to itself and those before it: at most `window` positions, if that is given."""
     _, time, _, head_dim = query.shape
     kernel: Callable[..., Queries]
-    kernel: Callable[..., Queries]
     if backend.platform == "tpu" and time % 128 == 0:
         kernel = splash_attention
     elif (

@@ -62,7 +62,7 @@ class _Layer(nn.Module):
             # `self.param` would trace the initializer again at every call.
             return self.get_variable("params", name)
         draw = nn.initializers.normal(std) if std else nn.initializers.constant(mean)
-        return self.param(name, nn.with_logical_partitioning(draw, tuple(axes)), shape)  # type: ignore[return-value]  # type: ignore[return-value]
+        return self.param(name, nn.with_logical_partitioning(draw, tuple(axes)), shape)  # type: ignore[return-value]
 
     def norm(self, name: str, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
         gain = self.weight(f"{name}_gain", x.shape[-1:], [None], mean=1)
