@@ -122,7 +122,7 @@ def test_a_finite_blow_up_counts_as_diverged():
 def test_a_batch_that_the_devices_do_not_divide_is_padded_and_not_changed(tmp_path):
     study, settings = write_study(tmp_path), {"train.batch_tokens": 5 * 32, "tokens": 10 * 5 * 32}
     api.train(study, tmp_path / "eight", settings=settings)
-    # Pitfall: an offline machine. The process gets no network at all where the kernel allows that.
+    # The process gets no network at all where the kernel allows that.
     isolated = ["unshare", "--net"] if shutil.which("unshare") and Path("/proc/self").stat().st_uid == 0 else []
     sets = [f"--set={key}={value}" for key, value in settings.items()]
     output, _ = run("sweep", study, "--out", tmp_path / "one", "--json", *sets, prefix=isolated)
