@@ -5,6 +5,7 @@ Each worker saves under names of its own, so two that overlap never write one fi
 
 import logging
 import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -54,27 +55,33 @@ def restore(run: RunFolder, name: str, like: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), [arrays[key] for key in wanted])
 
 
-def restore_newest(run: RunFolder, like: Any) -> tuple[int, Any]:
-    """The newest checkpoint that opens, and its step; (0, None) if none was ever saved."""
-    candidates = hosts.from_leader(lambda: saved(run))
-    for step, name in reversed(candidates):
+def restore_first(run: RunFolder, candidates: Iterable[tuple[int, str]], like: Any) -> tuple[int, Any]:
+    """The first of these checkpoints that opens, and its step; (0, None) if none does."""
+    for step, name in candidates:
         try:
             state = restore(run, name, like)
         except Exception as error:  # Orbax and TensorStore have no error class for damage
             state = None
-            log.warning("Checkpoint %s of %s does not open, so the one before is used: %.200s", name, run.path, error)
+            log.warning("Checkpoint %s of %s does not open, and is passed over: %.200s", name, run.path, error)
         if hosts.on_all(state is not None):
             return step, state
-    if candidates:
-        raise InputError(f"no checkpoint of {run.path} opens; remove its checkpoints folder to start the run again")
     return 0, None
 
 
-def prune(run: RunFolder, newest: int, keep_last: int, keep_every: int | None) -> None:
+def restore_newest(run: RunFolder, like: Any) -> tuple[int, Any]:
+    """The newest checkpoint that opens, and its step; (0, None) if none was ever saved."""
+    candidates = hosts.from_leader(lambda: saved(run))
+    step, state = restore_first(run, reversed(candidates), like)
+    if candidates and state is None:
+        raise InputError(f"no checkpoint of {run.path} opens; remove its checkpoints folder to start the run again")
+    return step, state
+
+
+def prune(run: RunFolder, newest: int, keep_last: int, stays: Callable[[int], bool]) -> None:
     """Removes what the retention rule does not keep, and what killed workers left unfinished."""
     # Anything past the newest step is a checkpoint that did not open.
     names = {step: name for step, name in saved(run) if step <= newest}
-    keep = {name for step, name in names.items() if keep_every and step % keep_every == 0}
+    keep = {name for step, name in names.items() if stays(step)}
     keep |= set(list(names.values())[-keep_last:])
     # Records go before their arrays, so that no reader finds half a checkpoint.
     for entry in sorted(storage.names_in(run.file("checkpoints")), key=lambda name: not name.endswith(".json")):
@@ -85,8 +92,8 @@ def prune(run: RunFolder, newest: int, keep_last: int, keep_every: int | None) -
 class Saver:
     """Saves in the background, one checkpoint at a time. A failed save raises from the next call."""
 
-    def __init__(self, run: RunFolder, claim: int, keep_last: int, keep_every: int | None) -> None:
-        self._run, self._claim, self._keep_last, self._keep_every = run, claim, keep_last, keep_every
+    def __init__(self, run: RunFolder, claim: int, keep_last: int, stays: Callable[[int], bool]) -> None:
+        self._run, self._claim, self._keep_last, self._stays = run, claim, keep_last, stays
         self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
         self._background = ThreadPoolExecutor(1)
         self._pending: Future | None = None
@@ -102,7 +109,7 @@ class Saver:
         self._writer.wait_until_finished()
         if hosts.is_leader() and self._run.claims() == self._claim:
             storage.write_json(f"{path}.json", {"version": VERSION, "step": step, "checksums": checksums})
-            prune(self._run, step, self._keep_last, self._keep_every)
+            prune(self._run, step, self._keep_last, self._stays)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None

@@ -83,7 +83,7 @@ def compare(name: str, trainer: Trainer) -> list[Check]:
 def _round_trip(trainer: Trainer, out: str) -> Check:
     run = RunFolder(storage.join(storage.absolute(out), f"doctor-{hosts.from_leader(lambda: uuid.uuid4().hex)}"))
     try:
-        saver, state = checkpoint.Saver(run, hosts.from_leader(run.claim), 1, None), trainer.init(0)
+        saver, state = checkpoint.Saver(run, hosts.from_leader(run.claim), 1, lambda step: False), trainer.init(0)
         saver.save(1, state)
         saver.wait()
         saver.close()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,15 @@ _PREFETCH = 4
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Another run's checkpoint, which holds the very state that this run would have at that step."""
+
+    run: RunFolder
+    step: int
+    checkpoint: str
+
+
+@dataclass(frozen=True)
 class Job:
     """What is trained: all that the loop needs to know about it."""
 
@@ -45,6 +54,8 @@ class Job:
     validate: Callable[[Params], Record]  # numbers to log
     diverged_above: float  # a training loss
     peak_rate: float  # tokens a second at an MFU of 100%
+    kept_steps: Collection[int] = ()  # saved, and never pruned
+    origin: Origin | None = None  # where to start, in place of `init`
 
 
 class Diverged(Exception):
@@ -67,14 +78,28 @@ class Loop:
         self.step, restored = checkpoint.restore_newest(run, job.trainer.abstract_state)
         if restored is not None:
             log.info("%s: resuming at step %d", job.title, self.step)
+        elif job.origin:
+            self.step, restored = self._branch(job.origin)
         self.state: State = job.init() if restored is None else restored
         self.metrics = MetricsLog(run, self.step, hosts.is_leader())
-        self.saver = checkpoint.Saver(run, claim, execution.keep_last, execution.keep_every)
+        self.saver = checkpoint.Saver(run, claim, execution.keep_last, self.stays)
         self._log_every = execution.log_every or -(-job.schedule.steps // 500)
         self._in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._flushed_at = self._saved_at = time.monotonic()
         self._started = self._saved_at - (self.metrics.rows[-1]["seconds"] if self.metrics.rows else 0)
         self.tokens_per_second = 0.0
+
+    def _branch(self, origin: Origin) -> tuple[int, State | None]:
+        step, state = checkpoint.restore_first(
+            origin.run, [(origin.step, origin.checkpoint)], self.job.trainer.abstract_state
+        )
+        hosts.from_leader(lambda: self.run.write_metrics([row for row in origin.run.metrics() if row["step"] <= step]))
+        return step, state
+
+    def stays(self, step: int) -> bool:
+        """Whether this step's checkpoint is kept for good."""
+        every = self.execution.keep_every
+        return step in self.job.kept_steps or bool(every and step % every == 0)
 
     @property
     def seconds(self) -> float:
@@ -136,7 +161,7 @@ class Loop:
     def train(self) -> None:
         """Returns once the last step is taken and its checkpoint is whole."""
         job, steps = self.job, self.job.schedule.steps
-        periods = [every for every in (self.execution.save_every, self.execution.keep_every) if every]
+        save_every = self.execution.save_every or steps
         self.flush()
         with (
             contextlib.closing(self.saver),
@@ -152,7 +177,7 @@ class Loop:
                 report.copy_to_host_async()
                 self._in_flight.append((self.step, report))
                 request = self._settle(_LAG, bar)
-                if self.step == steps or any(self.step % every == 0 for every in periods):
+                if self.step == steps or self.step % save_every == 0 or self.stays(self.step):
                     request = max(request, SAVE)
                 if request or self._validates_at(self.step):
                     request = max(request, self._settle(0, bar))

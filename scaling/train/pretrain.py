@@ -94,7 +94,7 @@ def pretrain(spec: RunSpec, store: TokenStore, run: RunFolder, execution: Execut
     def finish() -> None:
         run.finish(result)
         if result["status"] == "done":
-            checkpoint.prune(run, spec.schedule.steps, 1, execution.keep_every)
+            checkpoint.prune(run, spec.schedule.steps, 1, loop.stays)
 
     hosts.from_leader(finish)
     return result
