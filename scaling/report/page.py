@@ -74,7 +74,16 @@ class Findings:
 
 
 def write_report(
-    out: str, *, title: str, runs: pd.DataFrame, curves: Mapping[str, pd.DataFrame], provenance: Mapping[str, str]
+    out: str,
+    *,
+    title: str,
+    runs: pd.DataFrame,
+    curves: Mapping[str, pd.DataFrame],
+    provenance: Mapping[str, str],
+    tasks: pd.DataFrame | None = None,
+    positions: Mapping[str, Sequence[float | None]] | None = None,
+    tokenizers: pd.DataFrame | None = None,
+    rules: str | None = None,
 ) -> str:
     """Writes a study's report from its results table, and returns the answer in a few lines."""
     findings = Findings()
