@@ -7,71 +7,28 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any
 
 import numpy as np
-import pydantic
 
 from scaling import hosts, provenance, storage
-from scaling.config import Seed
 from scaling.errors import InputError
 from scaling.evaluate.items import Document, Item, to_documents, to_item
 from scaling.evaluate.metrics import METRICS, Record, estimate
 from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
+from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.rows import Dataset
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import field_name
 from scaling.inference import LanguageModel, Span, Strategy
 from scaling.inference.scoring import score_spans, windows
 from scaling.progress import progress_bar
-from scaling.settings import Count, OneOrMany, Settings, Whole, digest_of
+from scaling.settings import digest_of
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 _BLOCK_ITEMS, _BLOCK_TOKENS = 256, 2**15  # on one CPU, about a minute of a small model's work
 Advance = Callable[[float], None]
-
-
-class Protocol(Settings):
-    """How a task is put to a model."""
-
-    shots: Annotated[
-        tuple[Annotated[Whole, pydantic.Field(le=10_000)], ...], OneOrMany, pydantic.Field(min_length=1)
-    ] = (0,)
-    seeds: Annotated[tuple[Seed, ...], OneOrMany, pydantic.Field(min_length=1)] = (1234,)  # lm-evaluation-harness's
-    fixed_shots: bool = False
-    limit: Count | None = None  # the first items only
-    stride: Count | None = None  # tokens scored in each window of a text; by default, the whole context
-    description: str | None = None  # instead of the task's; empty for none
-    split: Annotated[str, pydantic.Field(min_length=1)] | None = None
-
-
-@dataclass(frozen=True)
-class Result:
-    model: str
-    step: int | None
-    params: int
-    task: str
-    split: str
-    shots: int
-    metrics: dict[str, float]
-    stderr: dict[str, float | None]
-    chance: dict[str, float]
-    items: int
-    shots_used: float  # the mean, after those that did not fit the context
-    shortened: int  # prompts that lost shots
-    cut: int  # prompts that lost tokens too
-    shots_from: str | None
-    fixed_shots: bool
-    seeds: list[int]
-    stride: int | None
-    dtype: str
-    saved: list[str]  # for each seed, the folder with the items' prompts and results
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @functools.cache
