@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from scaling import storage
+from scaling.errors import InputError
 from scaling.storage import PathLike
 from scaling.study.definition import load_study
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import plan_runs
+from scaling.study.plan import planners, runs_of, trained_tokens
+from scaling.study.units import plan_units
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +25,7 @@ _PROFILE = "profile."  # the keys that change a profile start so
 @dataclass(frozen=True)
 class Results:
     runs: "pd.DataFrame"  # results.csv
+    tasks: "pd.DataFrame"  # tasks.csv
     summary: str  # the fitted answer, in words
     report: str  # the path of report.html
 
@@ -40,6 +43,42 @@ def _of_study(settings: Changes) -> Changes:
     return {key: value for key, value in (settings or {}).items() if not key.lower().startswith(_PROFILE)}
 
 
+def describe_plan(
+    study: PathLike,
+    *,
+    on: PathLike | None = None,
+    out: PathLike | None = None,
+    corpus: Sequence[PathLike] = (),
+    settings: Changes = None,
+) -> dict[str, Any]:
+    """The `runs` that `plan` gives, the evaluations and fine-tunes (`units`), and what the study costs."""
+    profile = _profile(on, settings) if on else None
+    definition, base = load_study(study, corpus, _of_study(settings) if on else settings)
+    found = planners(definition, base)
+    runs = runs_of(found)
+    rows, sizes, trained = [], {}, trained_tokens(runs)
+    for run in runs:
+        data, key = run.spec.data, run.spec.data.digest()
+        if key not in sizes:
+            sizes[key] = StudyFolder(storage.absolute(out)).stored_tokens(data) if out else None
+        row = run.row(pools := sizes[key] or run.declared_tokens) | {"trained_tokens": trained[run.id]}
+        row |= {"repeats_data": pools and run.passes(pools) > 1, "max_epochs": run.max_epochs}
+        if profile:
+            row |= profile.describe(run.spec, definition.execution)
+            row["chip_hours"] *= trained[run.id] / run.spec.tokens
+        rows.append({"id": run.id, **row})
+    once = {row["id"]: row for row in rows}.values()
+    return {
+        "runs": rows,
+        "units": [{"id": unit.id, "title": unit.title} for unit in plan_units(definition, base, runs)],
+        "flops": sum(row["flops"] for row in once),
+        "trained_flops": sum(row["flops"] * row["trained_tokens"] / row["tokens"] for row in once),
+        "bracket_flops": sum(each.bracket * max(1, len(each.study.seeds)) * sum(each.study.budgets) for each in found),
+        "confirm_flops": sum(definition.confirm),
+        **({"chip_hours": sum(row["chip_hours"] for row in once)} if profile else {}),
+    }
+
+
 def plan(
     study: PathLike,
     *,
@@ -52,17 +91,7 @@ def plan(
 
     `epochs` is known if the study declares its corpus's size, or `out` holds its tokens.
     """
-    profile = _profile(on, settings) if on else None
-    definition, base = load_study(study, corpus, _of_study(settings) if on else settings)
-    rows, sizes = [], {}
-    for run in plan_runs(definition, base):
-        data, key = run.spec.data, run.spec.data.digest()
-        if key not in sizes:
-            sizes[key] = StudyFolder(storage.absolute(out)).stored_tokens(data) if out else None
-        row = run.row(sizes[key] or run.declared_tokens)
-        row |= {"repeats_data": row["epochs"] and row["epochs"] > 1, "max_epochs": run.max_epochs}
-        rows.append({"id": run.id, **row, **(profile.describe(run.spec, definition.execution) if profile else {})})
-    return rows
+    return describe_plan(study, on=on, out=out, corpus=corpus, settings=settings)["runs"]
 
 
 def _sweep(study: PathLike, out: PathLike, corpus: Sequence[PathLike], settings: Changes, stale: "Stale") -> "Sweep":
@@ -92,15 +121,28 @@ def train(
     settings: Changes = None,
     stale: "Stale" = "stop",
 ) -> None:
-    """Trains the runs with these ids, or all, after preparing the corpus if need be."""
+    """Does the runs, evaluations and fine-tunes with these ids, or all, after preparing the corpus if need be."""
     _sweep(study, out, corpus, settings, stale).train(runs)
 
 
-def report(out: PathLike) -> Results:
-    """Rebuilds the table, the fits and the report from the runs that have ended."""
+def report(source: PathLike, out: PathLike | None = None) -> Results:
+    """Rebuilds a study's tables, fits and report from what has ended. Of a table of task scores, draws it in `out`."""
+    if storage.exists(source) and not storage.is_folder(source):
+        import pandas as pd
+
+        from scaling.report import write_task_report
+
+        if out is None:
+            raise InputError(f"{source} is a table, so its report needs a folder: give --out")
+        if storage.exists(storage.join(out, "study.json")):
+            raise InputError(f"{out} holds a study, whose report this would replace; choose another folder")
+        summary = write_task_report(storage.absolute(out), source)
+        return Results(pd.DataFrame(), pd.DataFrame(), summary, storage.join(storage.absolute(out), "report.html"))
     from scaling.study import results
 
-    folder = StudyFolder(storage.absolute(out))
+    if out is not None:
+        raise InputError("a study's report is written into its own folder, so leave --out out")
+    folder = StudyFolder(storage.absolute(source))
     return Results(*results.report(folder), folder.file("report.html"))
 
 

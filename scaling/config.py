@@ -155,6 +155,8 @@ class RunSpec(Settings):
     batch: Count  # sequences a step
     precision: Precision
     seed: Seed
+    init_scale: Positive = 1.0  # multiplies the random initial weights
+    unique_tokens: Count | None = None  # the run repeats a random part of the corpus of this size
 
     @property
     def id(self) -> str:
@@ -167,6 +169,17 @@ class RunSpec(Settings):
     @property
     def tokens(self) -> int:
         return self.schedule.steps * self.batch_tokens
+
+    @property
+    def fork_step(self) -> int:
+        """Until here, the rate does not depend on the run's length."""
+        return self.schedule.steps - self.schedule.decay_steps
+
+    @property
+    def trunk(self) -> str:
+        """Runs with the same trunk take the same steps, up to the first one's `fork_step`."""
+        endless = self.schedule.model_copy(update={"steps": 1, "decay_steps": 0})
+        return self.model_copy(update={"schedule": endless}).id
 
 
 class MeshConfig(Settings):

@@ -12,11 +12,13 @@ from scaling.errors import InputError
 
 PACKAGE = Path(__file__).parent
 _DECIDES_A_LOSS = ("model/*.py", "train/*.py", "data/batches.py", "backend.py", "config.py", "mesh.py")
+SCORING = ("model/*.py", "inference/*.py", "evaluate/*.py", "data/tokenizer.py", "backend.py")
+FINETUNING = (*SCORING, "train/*.py", "tune/*.py")
 
 
 @functools.cache
-def code_digests() -> dict[str, str]:
-    files = sorted(path for pattern in _DECIDES_A_LOSS for path in PACKAGE.glob(pattern))
+def code_digests(patterns: tuple[str, ...] = _DECIDES_A_LOSS) -> dict[str, str]:
+    files = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
     files = [path for path in files if path.stem not in ("bench", "doctor")]
     return {
         f"scaling/{path.relative_to(PACKAGE).as_posix()}": hashlib.sha256(path.read_text("utf-8").encode()).hexdigest()

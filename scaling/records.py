@@ -56,7 +56,7 @@ class RunFolder:
 
     def discard(self) -> None:
         """Removes the run. Its description goes last, so that a kill meanwhile leaves the rest marked as stale."""
-        for name in sorted(storage.names_in(self.path), key=lambda name: name == "run.json"):
+        for name in sorted(storage.names_in(self.path), key=lambda name: name in ("run.json", "unit.json")):
             storage.remove(self.file(name))
 
     def progress(self) -> Record | None:

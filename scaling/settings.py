@@ -65,7 +65,7 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=pydantic.BaseModel)
 
 
 def validate(kind: type[S], value: Any, origin: str) -> S:

@@ -58,9 +58,9 @@ def status(folder: FolderArgument, json: JsonFlag = False) -> None:
         print_json({"runs": runs})
         return
     for run in runs:
-        run |= {"params": format_count(run["params"]), "progress": f"{run['progress']:.0%}"}
+        run |= {"params": format_count(run["params"]) if run["params"] else "", "progress": f"{run['progress']:.0%}"}
         run["mfu"] = f"{run['mfu']:.0%}" if run["mfu"] else ""
-    print_table(list(runs[0]), (list(run.values()) for run in runs))
+    print_table(list(runs[-1]), ([run.get(key, "") for key in runs[-1]] for run in runs))
     print(
         "\n"
         + ", ".join(f"{count} {state}" for state, count in collections.Counter(run["state"] for run in runs).items())

@@ -20,7 +20,9 @@ class Stale(enum.StrEnum):
     redo = "redo"
 
 
-StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help="A YAML file, or a shipped study: quickstart.")]
+StudyArgument = Annotated[
+    str, typer.Argument(metavar="STUDY", help="A YAML file, or a shipped study: quickstart, books, chinchilla, ...")
+]
 FolderArgument = Annotated[str, typer.Argument(metavar="DIR", help="A study's output folder.")]
 OutOption = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
 CorpusOption = Annotated[
@@ -50,8 +52,10 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
 
 def _print_results(results: "Results", json: bool) -> None:
     if json:
-        runs = results.runs.astype(object).where(results.runs.notna(), None).to_dict("records")
-        print_json({"report": results.report, "summary": results.summary, "runs": runs})
+        runs, tasks = (
+            t.astype(object).where(t.notna(), None).to_dict("records") for t in (results.runs, results.tasks)
+        )
+        print_json({"report": results.report, "summary": results.summary, "runs": runs, "tasks": tasks})
     else:
         print(f"{results.summary}\n\nReport: {results.report}")
 
@@ -77,6 +81,32 @@ _PLAN_COLUMNS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def _print_runs(plan: dict[str, Any]) -> None:
+    runs = plan["runs"]
+    columns = {key: show for key, show in _PLAN_COLUMNS.items() if runs[0].get(key) is not None}
+    columns |= {key: str for key in runs[0] if key == "variant" or ("." in key and "variant" not in runs[0])}
+    columns |= {"seed": str} if len({run["seed"] for run in runs}) > 1 else {}
+    print_table(list(columns), ([show(run.get(key)) for key, show in columns.items()] for run in runs))
+    print(f"\n{len(runs)} runs, {plan['trained_flops']:.3g} FLOPs in all.")
+    if (share := plan["trained_flops"] / plan["flops"]) < 0.999:
+        print(f"Shared trunks make that {share:.2f} of the {plan['flops']:.3g} that they would cost alone.")
+    if plan["bracket_flops"]:
+        print(f"Sizes added to bracket a minimum at the edge may cost up to {plan['bracket_flops']:.3g} more.")
+    if plan["confirm_flops"]:
+        print(f"The runs that confirm a forecast cost {plan['confirm_flops']:.3g} more.")
+    if "chip_hours" in plan:
+        print(f"About {plan['chip_hours']:,.3g} chip-hours for the listed runs, at the profile's assumed MFU.")
+        print("The mesh is data × fsdp × tensor. Bytes are a chip's: the state exact, the rest an estimate.")
+    if repeating := [run for run in runs if run["repeats_data"]]:
+        refused = any(run["epochs"] > run["max_epochs"] for run in repeating)
+        print(
+            f"{len(repeating)} runs repeat data" + (", which needs your consent: data.max_epochs." if refused else ".")
+        )
+    elif runs[0]["epochs"] is None:
+        longest = format_count(max(run["tokens"] for run in runs))
+        print(f"The corpus's size is not known yet. The longest run needs {longest} tokens.")
+
+
 def plan(
     study: StudyArgument,
     on: Annotated[str | None, typer.Option(metavar="PROFILE", help="Lay each run out on this cluster profile.")] = None,
@@ -88,25 +118,15 @@ def plan(
     """List a study's runs and their cost, without reading its corpus."""
     from scaling import api
 
-    runs = api.plan(study, on=on, out=out, corpus=corpus or (), settings=parse_settings(settings))
-    totals = {key: sum(run[key] for run in runs) for key in ("flops", "chip_hours") if key in runs[0]}
+    described = api.describe_plan(study, on=on, out=out, corpus=corpus or (), settings=parse_settings(settings))
     if json:
-        print_json({"runs": runs, **totals})
+        print_json(described)
         return
-    columns = {key: show for key, show in _PLAN_COLUMNS.items() if runs[0].get(key) is not None}
-    print_table(list(columns), ([show(run[key]) for key, show in columns.items()] for run in runs))
-    print(f"\n{len(runs)} runs, {totals['flops']:.3g} FLOPs in all.")
-    if on:
-        print(f"About {totals['chip_hours']:,.3g} chip-hours at the profile's assumed MFU.")
-        print("The mesh is data × fsdp × tensor. Bytes are a chip's: the state exact, the rest an estimate.")
-    if repeating := [run for run in runs if run["repeats_data"]]:
-        refused = any(run["epochs"] > run["max_epochs"] for run in repeating)
-        print(
-            f"{len(repeating)} runs repeat data" + (", which needs your consent: data.max_epochs." if refused else ".")
-        )
-    elif runs[0]["epochs"] is None:
-        longest = format_count(max(run["tokens"] for run in runs))
-        print(f"The corpus's size is not known yet. The longest run needs {longest} tokens.")
+    if described["runs"]:
+        _print_runs(described)
+    if units := described["units"]:
+        print(f"{len(units)} evaluations and fine-tunes:")
+        print_table(["id", "unit"], (list(unit.values()) for unit in units))
 
 
 def sweep(
@@ -151,8 +171,12 @@ def train(
     api.train(study, out, runs=run or (), corpus=corpus or (), settings=parse_settings(settings), stale=stale.value)
 
 
-def report(folder: FolderArgument, json: JsonFlag = False) -> None:
-    """Rebuild results.csv, the fits and report.html from the runs that have ended."""
+def report(
+    source: Annotated[str, typer.Argument(metavar="DIR", help="A study's output folder, or a table like tasks.csv.")],
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the report of a table goes.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Rebuild a study's tables, fits and report.html from what has ended, or draw a table of task scores."""
     from scaling import api
 
-    _print_results(api.report(folder), json)
+    _print_results(api.report(source, out), json)

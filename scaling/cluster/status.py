@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from scaling import storage
-from scaling.accounting import count_parameters
 from scaling.cluster.engines import engine_for
 from scaling.cluster.jobs import launches
 from scaling.cluster.launch import live_jobs
 from scaling.errors import InputError
 from scaling.records import REPORT_SECONDS, Record, RunFolder
+from scaling.study.comparison import Unit
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import PlannedRun
+from scaling.study.plan import PlannedRun, distinct
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _unfinished(run: RunFolder, progress: Record | None, job: str | None) -> tup
 
 
 def status(folder: StudyFolder) -> list[dict[str, Any]]:
-    _, runs = folder.read()
+    plan = folder.read()
     try:
         live = {job.name for job in live_jobs(folder)}
     except InputError as error:
@@ -54,23 +54,32 @@ def status(folder: StudyFolder) -> list[dict[str, Any]]:
     if working:
         log.info("%d jobs are preparing the corpus.", len(working))
 
-    def row(run: PlannedRun) -> dict[str, Any]:
-        run_folder = folder.run(run.id)
-        result, progress = run_folder.result(), run_folder.progress()
-        job = jobs.get(run.id)
+    def row(name: str, place: RunFolder, progress: Record | None, steps: int, in_job: str) -> dict[str, Any]:
+        result = place.result()
         state, reason = (
-            (result["status"], result.get("reason", "")) if result else _unfinished(run_folder, progress, job)
+            (result["status"], result.get("reason", "")) if result else _unfinished(place, progress, jobs.get(in_job))
         )
         return {
-            "run": run.id,
-            "params": count_parameters(run.spec.model).total,
+            "run": name,
+            "params": None,
             "state": state,
-            "progress": progress["step"] / run.spec.schedule.steps if progress else 0.0,
+            "progress": 1.0 if state == "done" else progress["step"] / steps if progress else 0.0,
             "mfu": (result or progress or {}).get("mfu"),
-            "restarts": max(0, run_folder.claims() - 1),
+            "restarts": max(0, place.claims() - 1),
             "reason": reason,
-            "log": logs.get(run.id, ""),
+            "log": logs.get(in_job, ""),
         }
 
+    def of_run(run: PlannedRun) -> dict[str, Any]:
+        place = folder.run(run.id)
+        return row(run.id, place, place.progress(), run.spec.schedule.steps, run.id) | {"params": run.params}
+
+    def of_unit(unit: Unit) -> dict[str, Any]:
+        place, progress = folder.unit(unit.id), folder.tuned(unit.id).progress()
+        in_job = next((name for name in (unit.id, *unit.candidates) if jobs.get(name) == "live"), unit.id)
+        if not progress and place.claims() and jobs.get(in_job) == "live":  # an evaluation makes no reports
+            progress = {"step": 0, "time": time.time(), "stopped": False}
+        return row(unit.id, place, progress, (progress or {}).get("steps", 1), in_job) | {"unit": unit.title}
+
     with ThreadPoolExecutor(1 if storage.is_local(folder.path) else 32) as pool:  # a bucket answers slowly
-        return list(pool.map(row, runs))
+        return [*pool.map(of_run, distinct(plan.runs)), *pool.map(of_unit, plan.units)]

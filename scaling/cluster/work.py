@@ -7,7 +7,7 @@ from scaling.cluster import code
 from scaling.cluster.jobs import read_launch
 from scaling.errors import InputError
 from scaling.settings import validate
-from scaling.study import results, worker
+from scaling.study import results, scoring, worker
 from scaling.study.definition import Study
 from scaling.study.folder import StudyFolder
 from scaling.study.sweep import Sweep
@@ -29,16 +29,20 @@ def work(folder: StudyFolder, job: str) -> None:
     planned, found = (launch.profile.devices, launch.profile.platform), (jax.device_count(), jax.default_backend())
     if found != planned:
         raise InputError("the job was planned for {} {} devices, but JAX finds {} {}".format(*planned, *found))
-    runs = {run.id: run for run in folder.read()[1]}
+    plan, mine = folder.read(), launch.jobs[int(index)]
 
     def order() -> list[str]:
         """A run that failed goes last, so that after a restart it holds no other up."""
-        mine = [run for run in launch.jobs[int(index)] if run in runs]
         return sorted(mine, key=lambda run: folder.run(run).failure() is not None)
 
     def report_if_last() -> None:
-        if all(folder.run(run.id).has_ended() for run in folder.read()[1]):
+        now = folder.read()
+        places = [folder.run(run.id) for run in now.runs] + [folder.unit(unit.id) for unit in now.units]
+        if all(place.has_ended() for place in places):
             results.report(folder)
 
-    worker.train_runs(folder, [runs[run] for run in hosts.from_leader(order)], launch.execution)
+    worker.train_runs(folder, plan, hosts.from_leader(order), launch.execution)
+    scoring.run_units(
+        folder, [unit for unit in plan.units if {unit.id, *unit.candidates} & set(mine)], launch.execution
+    )
     hosts.from_leader(report_if_last)

@@ -56,8 +56,16 @@ class TrainingRows:
 
     _BLOCK = 4096  # rows whose places are worked out at once
 
-    def __init__(self, store: TokenStore, shares: Sequence[float] | None, context: int, seed: int) -> None:
+    def __init__(
+        self,
+        store: TokenStore,
+        shares: Sequence[float] | None,
+        context: int,
+        seed: int,
+        unique_tokens: int | None = None,
+    ) -> None:
         self._store, self._shares, self._context, self._seed = store, shares or [1.0], context, seed
+        self._unique_tokens = unique_tokens
         self._starts = [np.cumsum([0] + [(shard.tokens - 1) // context for shard in pool]) for pool in store.train]
         self.pool_rows = [int(starts[-1]) for starts in self._starts]
         if not all(self.pool_rows):
@@ -69,9 +77,17 @@ class TrainingRows:
         pools, ranks = interleave(numbers, self._shares)
         places = np.empty((len(numbers), 3), np.int64)
         for pool, (size, starts) in enumerate(zip(self.pool_rows, self._starts, strict=True)):
-            for epoch in np.unique(ranks[pools == pool] // size):
-                chosen = (pools == pool) & (ranks // size == epoch)
-                rows = shuffled(ranks[chosen] % size, size, f"{self._seed}/{pool}/{epoch}")
+            used = size
+            if self._unique_tokens:
+                used = min(size, max(1, round(self._unique_tokens * self._shares[pool] / self._context)))
+            for epoch in np.unique(ranks[pools == pool] // used):
+                chosen = (pools == pool) & (ranks // used == epoch)
+                rows = ranks[chosen] % used
+                if epoch:
+                    rows = shuffled(rows, used, f"{self._seed}/{pool}/{epoch}")
+                # A part of the corpus is the start of the first epoch's order, so smaller parts lie in larger ones.
+                if not epoch or used < size:
+                    rows = shuffled(rows, size, f"{self._seed}/{pool}/0")
                 shards = np.searchsorted(starts, rows, side="right") - 1
                 places[chosen] = np.stack([np.full_like(rows, pool), shards, rows - starts[shards]], 1)
         return places

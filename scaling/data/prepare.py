@@ -4,6 +4,7 @@ Each finished part leaves a record, so the work resumes, and several jobs can sh
 however it was shared.
 """
 
+import collections
 import dataclasses
 import hashlib
 import logging
@@ -159,15 +160,15 @@ class Preparation:
         # Each job has just worked these out for itself. A record counts only if it was made from the same.
         attempt = storage.join(folder, "parts", digest_of([tokenizer.digest, sorted(keys), stamps])[:16])
         parts = [
-            (pool, part)
+            (pool, source, part)
             for pool, sources in enumerate(self._pools)
             for source in sources
             for part in self._sources[source]
         ]
         done = set(storage.names_in(attempt))
-        whole = jobs == 1 and sum(part.size for _, part in parts) <= SURVEYED_BYTES
+        whole = jobs == 1 and sum(part.size for *_, part in parts) <= SURVEYED_BYTES
         with progress_bar("Tokenizing", seen if whole else None, "bytes") as progress:
-            for number, (_, part) in list(enumerate(parts))[index::jobs]:
+            for number, (*_, part) in list(enumerate(parts))[index::jobs]:
                 if f"{number}.json" not in done:
                     documents = (document for document in _documents([part], progress) if document.key not in keys)
                     shards = [dataclasses.asdict(shard) for shard in _write_shards(documents, tokenizer, folder)]
@@ -180,16 +181,22 @@ class Preparation:
             validation = {name: _write_shards(documents, tokenizer, folder) for name, documents in sets.items()}
         train: list[list[Shard]] = [[] for _ in self._pools]
         hashes = {}
-        for number, (pool, _) in enumerate(parts):
+        sizes: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for number, (pool, source, _) in enumerate(parts):
             record = storage.read_json(storage.join(attempt, f"{number}.json"))
             train[pool] += [Shard(**shard) for shard in record["shards"]]
             hashes |= record["sha256"]
+            for shard in record["shards"]:
+                sizes[source.label].update(tokens=shard["tokens"] - shard["documents"], text_bytes=shard["text_bytes"])
         if edited := [name for name, path in self._files.items() if storage.stamp(path) != stamps[name]]:
             raise InputError(f"{edited[0]} changed while it was being tokenized; run the command again")
         inputs = {
             name: {"stamp": stamps[name], "sha256": hashes.get(name) or storage.sha256(path)}
             for name, path in self._files.items()
         }
-        store = TokenStore(folder, tokenizer.vocab, tokenizer.separator, tokenizer.digest, train, validation, inputs)
+        counts = {label: dict(size) for label, size in sizes.items()}
+        store = TokenStore(
+            folder, tokenizer.vocab, tokenizer.separator, tokenizer.digest, train, validation, inputs, counts
+        )
         store.commit(tokenizer)
         log.info("Stored %s training tokens", format_count(sum(store.train_tokens)))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class TokenStore:
     train: list[list[Shard]]  # a pool for each weighted source, or one for all
     validation: dict[str, list[Shard]]
     inputs: dict[str, dict[str, str]]  # the stamp and sha256 of each file that was read
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # the `tokens` and `text_bytes` of each
 
     @staticmethod
     def exists(folder: str) -> bool:
@@ -77,7 +78,7 @@ class TokenStore:
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest_of(self._record("inputs"))
+        return digest_of(self._record("inputs", "sources"))
 
     @property
     def train_tokens(self) -> list[int]:

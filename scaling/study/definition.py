@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import pydantic
 
 from scaling import provenance, storage
-from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Source
-from scaling.recipe import Recipe
-from scaling.settings import AnyCase, Count, OneOrMany, Positive, Settings, read_yaml, validate, with_value
+from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Seed, Source
+from scaling.recipe import Recipe, Tunable
+from scaling.settings import AnyCase, Count, OneOrMany, Positive, Settings, Whole, read_yaml, validate, with_value
 from scaling.shapes import PRESETS, PUBLISHED, published_shape
+from scaling.study.comparison import Comparison
 
 if TYPE_CHECKING:
     _ModelSettings = Settings
@@ -21,6 +22,8 @@ else:
         __base__=Settings,
         **{name: (field.rebuild_annotation() | None, None) for name, field in ModelConfig.model_fields.items()},
     )
+
+_SeedCount = Annotated[Count, pydantic.Field(le=1000)]
 
 
 class ModelChoice(_ModelSettings):
@@ -42,14 +45,21 @@ class ModelChoice(_ModelSettings):
 
 
 class SourceChoice(Source):
-    tokens: Count | None = pydantic.Field(default=None, exclude=True)  # a rough size, for the plan
+    tokens: Count | None = None  # a rough size, for the plan
 
 
 class DataChoice(DataConfig):
-    """The `data` section. What it adds to `DataConfig` changes no result, so it is no part of a run's id."""
+    """The `data` section. What it adds to `DataConfig` does not change the stored tokens."""
 
     sources: Annotated[tuple[SourceChoice, ...], OneOrMany, pydantic.Field(min_length=1)] = (SourceChoice(path=STDLIB),)
-    max_epochs: Positive = pydantic.Field(default=1.0, exclude=True)
+    max_epochs: Positive = 1.0
+    unique_tokens: Count | None = None  # train on a random part of this size, repeated as need be
+
+    def stored(self, vocab: int) -> DataConfig:
+        settings = self.model_dump(
+            exclude={"max_epochs": True, "unique_tokens": True, "sources": {"__all__": {"tokens"}}}
+        )
+        return DataConfig.model_validate(with_value(settings, "tokenizer.vocab", vocab))
 
     @property
     def declared_tokens(self) -> tuple[int, ...] | None:
@@ -73,6 +83,22 @@ class Study(Settings):
     sizes_per_budget: Annotated[Count, pydantic.Field(le=50)] = 6
     size_step: Annotated[Positive, pydantic.Field(ge=1.1, le=10)] = 1.5
     tokens_per_param: Positive = 20.0
+    bracket: Annotated[Whole, pydantic.Field(le=10)] | None = None  # sizes that may be added to each IsoFLOP curve
+    branched: bool = False  # the runs of one size share a trunk
+    confirm: Annotated[tuple[Positive, ...], OneOrMany] = ()  # FLOPs: forecast the best run, and then train it
+    # Each of these multiplies the runs. Their keys are dotted settings, which `variants.py` checks.
+    seeds: Annotated[tuple[Seed, ...], pydantic.Field(max_length=1000)] = ()
+    variants: dict[str, dict[str, Any] | None] = pydantic.Field(default={})
+    axes: dict[str, Any] = pydantic.Field(default={})
+    tune: dict[Tunable, Annotated[tuple[Positive, ...], pydantic.Field(min_length=3)]] = pydantic.Field(default={})
+    compare: Comparison | None = None
+
+    @pydantic.field_validator("seeds", mode="before")
+    @classmethod
+    def _seeds_by_count(cls, value: Any) -> Any:
+        return (
+            value if isinstance(value, list | tuple) else range(pydantic.TypeAdapter(_SeedCount).validate_python(value))
+        )
 
     @pydantic.field_validator("model", mode="before")
     @classmethod
@@ -85,8 +111,19 @@ class Study(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check_axes(self) -> Self:
-        if bool(self.budgets) == bool(self.tokens):
+        only_published = (
+            self.compare and self.compare.models and self.model_fields_set <= {"title", "compare", "execution"}
+        )
+        if bool(self.budgets) == bool(self.tokens) and not only_published:
             raise ValueError("give either `budgets` (FLOPs) or `tokens`")
+        if self.bracket and not self.budgets:
+            raise ValueError("`bracket` adds sizes to IsoFLOP curves, so it goes with `budgets`")
+        if self.seeds and "seed" in self.train.model_fields_set:
+            raise ValueError("give either `seeds` or train.seed")
+        if self.tune and (self.variants or self.axes or self.confirm):
+            raise ValueError("`tune` makes a study of its own, without `variants`, `axes` or `confirm`")
+        if "batch_scale" in self.tune and self.train.batch_tokens:
+            raise ValueError("tune.batch_scale scales the rule's batch, so leave train.batch_tokens out")
         if any(getattr(choice, "vocab", None) for choice in (self.model, *self.sizes)):
             raise ValueError("the vocabulary is the tokenizer's: set data.tokenizer.vocab, not the model's")
         return self

@@ -18,13 +18,15 @@ from scaling.records import RunFolder
 from scaling.settings import validate
 from scaling.storage import PathLike
 from scaling.study.folder import StudyFolder
+from scaling.study.plan import distinct
+from scaling.study.table import run_table, save_evaluated, score_rows, task_table
 
 log = logging.getLogger(__name__)
 Step = int | Literal["all"] | None
 
 
 def _finished_runs(study: StudyFolder) -> list[str]:
-    runs = [study.run(run.id) for run in study.read()[1]]
+    runs = [study.run(run.id) for run in distinct(study.read().runs)]
     done = [run.path for run in runs if (run.result() or {}).get("status") == "done"]
     if not done:
         raise InputError(f"the study in {study.path} has no finished run yet")
@@ -44,16 +46,19 @@ def _steps(path: str, step: Step) -> Sequence[int | None]:
 
 
 def score_table(results: Sequence[Result]) -> pd.DataFrame:
-    """A row a score, as in tasks.csv."""
-    rows = [
-        {"model": result.model, "step": result.step, "params": result.params, "task": result.task}
-        | {"setting": "few-shot" if result.shots else "zero-shot", "shots": result.shots, "metric": metric}
-        | {"value": value, "stderr": result.stderr[metric], "chance": result.chance[metric]}
-        | {key: getattr(result, key) for key in ("split", "items", "shots_used", "shortened", "cut")}
-        for result in results
-        for metric, value in result.metrics.items()
-    ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame([row for result in results for row in score_rows(result)])
+
+
+def _write_scores(out: str, results: Sequence[Result], of_study: bool) -> None:
+    """A study's table keeps its other scores."""
+    table = score_table(results)
+    if of_study and storage.exists(storage.join(out, "study.json")):
+        folder = StudyFolder(out)
+        for result in results:
+            save_evaluated(folder, result)
+        plan = folder.read()
+        table = task_table(folder, plan, run_table(folder, plan.runs))
+    tables.write_csv(storage.join(out, "tasks.csv"), table)
 
 
 def evaluate(
@@ -97,7 +102,8 @@ def evaluate(
     else:
         paths = [os.fspath(model)]
         if storage.exists(storage.join(model, "study.json")):
-            paths, out = hosts.from_leader(lambda: _finished_runs(StudyFolder(storage.absolute(model)))), out or model
+            study = StudyFolder(storage.absolute(model))
+            paths, out = hosts.from_leader(lambda: _finished_runs(study)), out or model
         models = [
             LanguageModel(open_model(path, at), dtype or "float32", mesh) for path in paths for at in _steps(path, step)
         ]
@@ -107,5 +113,6 @@ def evaluate(
         current = models.pop(0)  # so that one model's weights are freed before the next one's are read
         results += [result for evaluation in evaluations for result in evaluation.run(current, saved)]
     if out:
-        hosts.from_leader(lambda: tables.write_csv(storage.join(out, "tasks.csv"), score_table(results)))
+        of_study = not isinstance(model, LanguageModel) and storage.absolute(out) == storage.absolute(model)
+        hosts.from_leader(lambda: _write_scores(storage.absolute(out), results, of_study))
     return results

@@ -1,17 +1,31 @@
 """A study's output folder, which is its only state."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scaling import storage
 from scaling.config import DataConfig, RunSpec
 from scaling.errors import InputError
 from scaling.records import RunFolder
 from scaling.settings import validate
+from scaling.study.comparison import Unit
 from scaling.study.plan import PlannedRun
 
 VERSION = 1
 _RECORD = "study.json"
+
+
+class Plan(NamedTuple):
+    title: str
+    runs: Sequence[PlannedRun]
+    units: Sequence[Unit] = ()
+    tuned: tuple[str, ...] = ()  # the settings that a tuning study fits rules for
+
+    @property
+    def ids(self) -> set[str]:
+        return {run.id for run in self.runs} | {unit.id for unit in self.units}
 
 
 @dataclass(frozen=True)
@@ -33,15 +47,27 @@ class StudyFolder:
 
         return TokenStore.open(self.tokens(data)).train_tokens if TokenStore.exists(self.tokens(data)) else None
 
-    def read(self) -> tuple[str, list[PlannedRun]]:
-        """The title and the runs of the study that was last started here."""
-        if not storage.exists(self.file(_RECORD)):
-            raise InputError(f"{self.path} is not a study's output folder: it has no {_RECORD}")
-        record = storage.read_versioned(self.file(_RECORD), VERSION)
-        runs = [PlannedRun(validate(RunSpec, run["spec"], self.file(_RECORD)), run["budget"]) for run in record["runs"]]
-        return record["title"], runs
+    def unit(self, unit_id: str) -> RunFolder:
+        return RunFolder(self.file("scores", unit_id))
 
-    def reserve(self, title: str, runs: Sequence[PlannedRun]) -> None:
+    def tuned(self, unit_id: str) -> RunFolder:
+        return RunFolder(self.file("scores", unit_id, "model"))
+
+    def read(self) -> Plan:
+        """The study that was last started here."""
+        if not storage.exists(path := self.file(_RECORD)):
+            raise InputError(f"{self.path} is not a study's output folder: it has no {_RECORD}")
+        record = storage.read_versioned(path, VERSION)
+        runs = [
+            PlannedRun(
+                validate(RunSpec, run["spec"], path), run["budget"], run.get("labels", {}), run.get("branched", False)
+            )
+            for run in record["runs"]
+        ]
+        units = [validate(Unit, unit, path) for unit in record.get("units", ())]
+        return Plan(record["title"], runs, units, tuple(record.get("tuned", ())))
+
+    def reserve(self, plan: Plan) -> None:
         """Marks a new folder as this study's, and refuses one that holds anything else."""
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise InputError(f"{self.path} is a file; the output needs a folder")
@@ -50,20 +76,41 @@ class StudyFolder:
                 raise InputError(
                     f"{self.path} holds something else ({', '.join(found[:3])}); choose a new or empty folder"
                 )
-            self.write(title, runs)
+            self.write(plan)
             return
-        earlier_title, earlier = self.read()
-        started = {run.id for run in earlier} & set(storage.names_in(self.file("runs")))
-        if started and not started & {run.id for run in runs}:
-            changed = ", ".join(_differences(earlier[0].spec, runs[0].spec)) or "the sizes"
+        earlier = self.read()
+        started = earlier.ids & {*storage.names_in(self.file("runs")), *storage.names_in(self.file("scores"))}
+        if started and not started & plan.ids and (earlier.runs or earlier.title != plan.title):
+            firsts = [each.runs[0].spec for each in (earlier, plan) if each.runs]
+            changed = ", ".join(_differences(*firsts)) or "the sizes" if len(firsts) == 2 else "the models"
             raise InputError(
-                f"{self.path} holds the study {earlier_title!r}, which has no run in common with this one "
+                f"{self.path} holds the study {earlier.title!r}, which has no run in common with this one "
                 f"({changed} changed); choose another folder"
             )
 
-    def write(self, title: str, runs: Sequence[PlannedRun]) -> None:
-        listed = [{"id": run.id, "budget": run.budget, "spec": run.spec.model_dump(mode="json")} for run in runs]
-        storage.write_json(self.file(_RECORD), {"version": VERSION, "title": title, "runs": listed})
+    def write(self, plan: Plan) -> None:
+        runs = [
+            {"id": run.id, "budget": run.budget, "labels": run.labels, "branched": run.branched}
+            | {"spec": run.spec.model_dump(mode="json")}
+            for run in plan.runs
+        ]
+        units = [unit.model_dump(mode="json", exclude_defaults=True) for unit in plan.units]
+        record = {"version": VERSION, "title": plan.title, "runs": runs, "units": units, "tuned": plan.tuned}
+        storage.write_json(self.file(_RECORD), record)
+
+    def is_ready(self, unit: Unit) -> bool:
+        return all(self.run(run).has_ended() for run in unit.candidates)
+
+    def best_run(self, unit: Unit) -> str | None:
+        """The candidate with the lowest held-out loss. None if they all diverged."""
+        losses = {run: self.loss(run) for run in unit.candidates}
+        return min((run for run in losses if losses[run] < math.inf), key=losses.__getitem__, default=None)
+
+    def loss(self, run_id: str) -> float:
+        """Infinite unless the run is done."""
+        run = self.run(run_id)
+        sets = (run.result() or {}).get("validation")
+        return sets[run.spec().data.main_validation]["loss"] if sets else math.inf
 
 
 def _differences(before: RunSpec, after: RunSpec) -> list[str]:

@@ -1,29 +1,35 @@
 """From a study to its runs. This reads no corpus and needs no network."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import pydantic
 
 from scaling import storage
 from scaling.accounting import count_parameters, flops_per_token
 from scaling.config import DataConfig, ModelConfig, RunSpec
 from scaling.errors import InputError
-from scaling.recipe import choose_batch, choose_optimizer, choose_schedule
-from scaling.settings import with_value
+from scaling.recipe import Recipe, Rule, Tunable, choose_batch, choose_optimizer, choose_schedule
+from scaling.settings import read_yaml, validate
 from scaling.shapes import PRESETS, build_model, model_of_size
 from scaling.study.definition import ModelChoice, Study
+from scaling.study.variants import Labels, unfold
 from scaling.units import format_count
 
-MAX_RUNS = 10_000
-_FEWEST_STEPS = 25  # so that whole steps come within 2% of a budget
+FEWEST_STEPS = 25  # so that whole steps come within 2% of a budget
+RULES = "rules.yaml"
 
 
 @dataclass(frozen=True)
 class PlannedRun:
     spec: RunSpec
     budget: float | None = None
+    labels: Labels = field(default_factory=dict)
+    branched: bool = False
     max_epochs: float = 1.0
     declared_tokens: Sequence[int] | None = None
 
@@ -31,14 +37,30 @@ class PlannedRun:
     def id(self) -> str:
         return self.spec.id
 
-    def epochs(self, pool_tokens: Sequence[int]) -> float:
-        """Passes over the source that is repeated most."""
-        shares = self.spec.data.shares or [1.0]
-        return max(self.spec.tokens * share / tokens for share, tokens in zip(shares, pool_tokens, strict=True))
+    @functools.cached_property
+    def trunk(self) -> str | None:
+        return self.spec.trunk if self.branched else None
+
+    @property
+    def params(self) -> int:
+        return count_parameters(self.spec.model).total
+
+    @property
+    def flops(self) -> float:
+        return flops_per_token(self.spec.model) * self.spec.tokens
+
+    def labelled(self, **labels: Any) -> "PlannedRun":
+        return replace(self, labels=self.labels | labels)
+
+    def passes(self, pool_tokens: Sequence[int]) -> float:
+        """Over the source that is repeated most, of the tokens that the run takes to be fresh."""
+        fresh, shares = min(self.spec.tokens, self.spec.unique_tokens or math.inf), self.spec.data.shares or [1.0]
+        return max(fresh * share / tokens for share, tokens in zip(shares, pool_tokens, strict=True))
 
     def row(self, pool_tokens: Sequence[int] | None) -> dict[str, Any]:
         """All that is known of the run before it is trained."""
         spec, counts = self.spec, count_parameters(self.spec.model)
+        fresh = min(spec.tokens, spec.unique_tokens or spec.tokens)
         shares = zip(spec.data.shares or [1.0], pool_tokens or [], strict=False)
         return {
             "budget": self.budget,
@@ -46,142 +68,195 @@ class PlannedRun:
             "params_nonembed": counts.nonembed,
             "params_with_head": counts.with_head,
             "tokens": spec.tokens,
-            "flops": flops_per_token(spec.model) * spec.tokens,
+            "flops": self.flops,
             "flops_6nd": 6.0 * counts.total * spec.tokens,
-            "unique_tokens": round(sum(min(spec.tokens * share, size) for share, size in shares)) or None,
-            "epochs": self.epochs(pool_tokens) if pool_tokens else None,
+            "unique_tokens": round(sum(min(fresh * share, size) for share, size in shares)) or None,
+            "epochs": max(self.passes(pool_tokens), fresh < spec.tokens) * spec.tokens / fresh if pool_tokens else None,
             "layers": spec.model.layers,
             "width": spec.model.width,
             "batch_tokens": spec.batch_tokens,
             "learning_rate": spec.optimizer.rate,
             "steps": spec.schedule.steps,
             "seed": spec.seed,
+            **self.labels,
+            **({"trunk": self.trunk} if self.branched else {}),
         }
 
 
-def _preset(study: Study, size: ModelChoice | None) -> str:
-    return study.model.preset or (size and size.preset) or "modern"
+def trained_tokens(runs: Sequence[PlannedRun]) -> dict[str, int]:
+    """For each run, the tokens that it does not take over from a shorter one on its trunk."""
+    reached: dict[str, int] = collections.defaultdict(int)
+    tokens = {}
+    for run in sorted(distinct(runs), key=lambda run: (run.spec.fork_step, run.spec.schedule.steps)):
+        tokens[run.id] = run.spec.tokens - reached[run.trunk or run.id] * run.spec.batch_tokens
+        reached[run.trunk or run.id] = run.spec.fork_step
+    return tokens
 
 
-def _resolved_data(study: Study, base: str) -> DataConfig:
-    tokenizer = study.data.tokenizer
-    if tokenizer.vocab:
-        vocab = tokenizer.vocab
-    elif tokenizer.path:
-        from scaling.data.tokenizer import load_tokenizer
+def distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """Two variants may share a run, which has a row for each but is trained once."""
+    return list({run.id: run for run in runs}.values())
 
-        vocab = load_tokenizer(storage.resolve(tokenizer.path, base)).vocab
-    else:
-        vocabs = {PRESETS[_preset(study, size)]["vocab"] for size in study.sizes or [None]}
+
+class _Rules(pydantic.RootModel[dict[Tunable, Rule]]):
+    model_config = pydantic.ConfigDict(defer_build=True)
+
+
+class Planner:
+    """The runs of one variant."""
+
+    def __init__(self, study: Study, base: str, labels: Labels) -> None:
+        self.study, self.labels = study, labels
+        self.data = study.data.stored(self._vocab(base))
+        self._is_tuning = bool(labels) and "variant" not in labels
+        self._picks_sizes = bool(study.sizes) and "sizes_per_budget" in study.model_fields_set
+        self._rules: dict[Tunable, Rule] = {}
+        for path in (storage.resolve(name, base) for name in study.train.rules):
+            path = storage.join(path, RULES) if storage.is_folder(path) else path
+            self._rules |= validate(_Rules, read_yaml(path), path).root
+
+    def _preset(self, size: ModelChoice | None) -> str:
+        return self.study.model.preset or (size and size.preset) or "modern"
+
+    def _vocab(self, base: str) -> int:
+        tokenizer = self.study.data.tokenizer
+        if tokenizer.vocab:
+            return tokenizer.vocab
+        if tokenizer.path:
+            from scaling.data.tokenizer import load_tokenizer
+
+            return load_tokenizer(storage.resolve(tokenizer.path, base)).vocab
+        vocabs = {PRESETS[self._preset(size)]["vocab"] for size in self.study.sizes or [None]}
         if len(vocabs) > 1:
             raise InputError("these sizes were published with different vocabularies: set data.tokenizer.vocab")
-        vocab = vocabs.pop()
-    return DataConfig.model_validate(with_value(study.data.model_dump(), "tokenizer.vocab", vocab))
+        return vocabs.pop()
 
-
-def _model(study: Study, size: ModelChoice, vocab: int | None) -> ModelConfig:
-    settings = study.model.model_dump(exclude_none=True) | size.model_dump(exclude_none=True) | {"vocab": vocab}
-    params, preset = settings.pop("params", None), _preset(study, size)
-    settings.pop("preset", None)
-    if params:
-        model = model_of_size(params, preset, settings)
-        if size in study.sizes and not 0.5 < (total := count_parameters(model).total) / params < 2:
+    def model(self, size: ModelChoice) -> ModelConfig:
+        model = _model(self._preset(size), self.study.model, size, self.data.tokenizer.vocab)
+        total, params = count_parameters(model).total, size.params or self.study.model.params
+        if size in self.study.sizes and params and not 0.5 < total / params < 2:
             raise InputError(
                 f"no shape has about {format_count(params)} parameters; the nearest has {format_count(total)}"
             )
         return model
+
+    def _recipe(self, model: ModelConfig, tokens: float) -> tuple[Recipe, float, int]:
+        """The recipe, the length that it is meant for, and the batch."""
+        params = count_parameters(model).total
+        suited_to = self.study.tokens_per_param * params if self.study.branched else tokens
+        recipe = self.study.train.following(self._rules, params, suited_to)
+        return recipe, suited_to, choose_batch(recipe, model, suited_to)
+
+    def steps(self, model: ModelConfig, tokens: float) -> int:
+        return max(1, round(tokens / (self._recipe(model, tokens)[2] * model.context)))
+
+    def rungs(self, params: float, reach: int) -> list[ModelConfig]:
+        """The study's sizes or else a geometric series, which all budgets share, in the neighbourhood of `params`."""
+        step = self.study.size_step
+        middle = round(math.log(params, step))
+        targets = (min(2**62, math.ceil(step**rung)) for rung in range(middle - reach, middle + reach + 1))
+        sizes = self.study.sizes if self._picks_sizes else [ModelChoice(params=target) for target in targets]
+        return sorted(dict.fromkeys(map(self.model, sizes)), key=lambda model: count_parameters(model).total)
+
+    def _ladder(self, budget: float) -> list[ModelConfig]:
+        study = self.study
+        models = self.rungs(math.sqrt(budget / 6 / study.tokens_per_param), study.sizes_per_budget + 4)
+        models = [m for m in models if self.steps(m, budget / flops_per_token(m)) >= FEWEST_STEPS] or models
+        # The tokens that a size sees for each parameter fall as the sizes grow.
+        too_small = sum(
+            budget / flops_per_token(m) / count_parameters(m).with_head > study.tokens_per_param for m in models
+        )
+        first = max(0, min(too_small - study.sizes_per_budget // 2, len(models) - study.sizes_per_budget))
+        return models[first : first + study.sizes_per_budget]
+
+    def runs_of(self, model: ModelConfig, tokens: float, budget: float | None) -> list[PlannedRun]:
+        """One for each seed."""
+        study, steps = self.study, self.steps(model, tokens)
+        recipe, suited_to, batch = self._recipe(model, tokens)
+        batch_tokens = batch * model.context
+        if budget and steps < FEWEST_STEPS:
+            raise InputError(
+                f"budgets: {budget:.3g} FLOPs buy a model of {format_count(count_parameters(model).total)} parameters "
+                f"only {tokens / batch_tokens:.2g} steps of {batch_tokens} tokens; "
+                "raise the budget, or lower the sizes, the context or train.batch_tokens"
+            )
+        if steps > 10**9:
+            raise InputError(
+                f"a run of {format_count(tokens)} tokens would take {steps:.3g} steps, past the limit of 1e9"
+            )
+        spec = RunSpec(
+            model=model,
+            data=self.data,
+            optimizer=choose_optimizer(recipe, model, batch, suited_to / batch_tokens),
+            schedule=choose_schedule(recipe, model, steps, suited_to / batch_tokens if study.branched else None),
+            batch=batch,
+            precision=recipe.precision,
+            seed=recipe.seed,
+            init_scale=recipe.init_scale,
+            unique_tokens=study.data.unique_tokens,
+        )
+        # A batch of another size ends a little sooner or later, so a tuning study groups its runs by this.
+        labels = self.labels | ({"length": round(tokens)} if self._is_tuning else {})
+        run = PlannedRun(spec, budget, labels, study.branched, study.data.max_epochs, study.data.declared_tokens)
+        return [replace(run, spec=spec.model_copy(update={"seed": seed})) for seed in study.seeds or [recipe.seed]]
+
+    @functools.cached_property
+    def runs(self) -> list[PlannedRun]:
+        """Shorter before longer, which is the order that a trunk is trained in."""
+        study = self.study
+        one_size = study.tokens or study.model.params or getattr(study.model, "width", None)
+        models = [self.model(size) for size in study.sizes or ([ModelChoice()] if one_size else [])]
+        runs = [run for model in models for tokens in sorted(study.tokens) for run in self.runs_of(model, tokens, None)]
+        for budget in sorted(study.budgets):
+            for model in models if models and not self._picks_sizes else self._ladder(budget):
+                runs += self.runs_of(model, budget / flops_per_token(model), budget)
+        return distinct(runs)
+
+    @property
+    def bracket(self) -> int:
+        """How many sizes may be added to each curve. Sizes that the user chose get none unless the study says so."""
+        study = self.study
+        fixed = study.model.params or getattr(study.model, "width", None) or (study.sizes and not self._picks_sizes)
+        by_default = study.budgets and study.sizes_per_budget >= 3 and not (fixed or self._is_tuning)
+        return (2 if by_default else 0) if study.bracket is None else study.bracket
+
+
+@functools.lru_cache(maxsize=1024)
+def _model(preset: str, family: ModelChoice, size: ModelChoice, vocab: int) -> ModelConfig:
+    settings = family.model_dump(exclude_none=True) | size.model_dump(exclude_none=True) | {"vocab": vocab}
+    params = settings.pop("params", None)
+    settings.pop("preset", None)
+    if params:
+        return model_of_size(params, preset, settings)
     if "width" not in settings:
         raise InputError("`sizes` needs a parameter count, a published name, or a shape with a `width` for each model")
     return build_model(preset, **settings)
 
 
-def _steps(study: Study, model: ModelConfig, tokens: float) -> tuple[int, int]:
-    """The batch, and the steps of it that come nearest to `tokens`."""
-    batch = choose_batch(study.train, model, tokens)
-    return batch, max(1, round(tokens / (batch * model.context)))
+def _validation_text(data: DataConfig) -> Any:
+    return data.validation.get(data.main_validation) or (data.sources, data.held_out_bytes)
 
 
-def _ladder(study: Study, budget: float, vocab: int | None) -> list[ModelConfig]:
-    """All budgets take their sizes from one geometric series, so neighbouring curves share most of theirs."""
-    guess = round(math.log(math.sqrt(budget / 6 / study.tokens_per_param), study.size_step))
-    reach = study.sizes_per_budget + 4
-    targets = (min(2**62, math.ceil(study.size_step**rung)) for rung in range(guess - reach, guess + reach + 1))
-    models = list(dict.fromkeys(_model(study, ModelChoice(params=target), vocab) for target in targets))
-    models = [m for m in models if _steps(study, m, budget / flops_per_token(m))[1] >= _FEWEST_STEPS] or models
-    # The tokens that a size sees for each parameter fall as the sizes grow.
-    too_small = sum(
-        budget / flops_per_token(m) / count_parameters(m).with_head > study.tokens_per_param for m in models
-    )
-    first = max(0, min(too_small - study.sizes_per_budget // 2, len(models) - study.sizes_per_budget))
-    return models[first : first + study.sizes_per_budget]
-
-
-def _run(study: Study, data: DataConfig, model: ModelConfig, tokens: float, budget: float | None) -> PlannedRun:
-    batch, steps = _steps(study, model, tokens)
-    if budget and steps < _FEWEST_STEPS:
+def planners(study: Study, base: str) -> list[Planner]:
+    if not (study.budgets or study.tokens):
+        return []
+    found = [Planner(variant, base, labels) for variant, labels in unfold(study)]
+    if any(_validation_text(planner.data) != _validation_text(found[0].data) for planner in found):
         raise InputError(
-            f"budgets: {budget:.3g} FLOPs buy a model of {format_count(count_parameters(model).total)} parameters only "
-            f"{tokens / (batch * model.context):.2g} steps of {batch * model.context} tokens; "
-            "raise the budget, or lower the sizes, the context or train.batch_tokens"
+            "the variants would be scored on different text, so their losses would not compare: "
+            "give them all the same `data.validation`"
         )
-    if steps > 10**9:
-        raise InputError(f"a run of {format_count(tokens)} tokens would take {steps:.3g} steps, past the limit of 1e9")
-    spec = RunSpec(
-        model=model,
-        data=data,
-        optimizer=choose_optimizer(study.train, model, batch),
-        schedule=choose_schedule(study.train, model, steps),
-        batch=batch,
-        precision=study.train.precision,
-        seed=study.train.seed,
-    )
-    return PlannedRun(spec, budget, study.data.max_epochs, study.data.declared_tokens)
+    seen: dict[frozenset[str], Labels] = {}
+    for planner in found:
+        if (twin := seen.setdefault(frozenset(run.id for run in planner.runs), planner.labels)) != planner.labels:
+            names = (labels.get("variant", labels) for labels in (twin, planner.labels))
+            raise InputError("{!r} and {!r} give the very same runs: what sets them apart has no effect".format(*names))
+    return found
+
+
+def runs_of(planners: Sequence[Planner]) -> list[PlannedRun]:
+    return list({(run.id, *run.labels.values()): run for each in planners for run in each.runs}.values())
 
 
 def plan_runs(study: Study, base: str) -> list[PlannedRun]:
-    per_point = len(study.sizes) or (study.sizes_per_budget if study.budgets else 1)
-    if (count := len(study.budgets or study.tokens) * per_point) > MAX_RUNS:
-        raise InputError(f"the study has {count:,} runs, past the limit of {MAX_RUNS:,}")
-    data = _resolved_data(study, base)
-    vocab = data.tokenizer.vocab
-    one_size = study.tokens or study.model.params or getattr(study.model, "width", None)
-    models = [_model(study, size, vocab) for size in study.sizes or ([ModelChoice()] if one_size else [])]
-    runs = [_run(study, data, model, tokens, None) for model in models for tokens in sorted(study.tokens)]
-    for budget in sorted(study.budgets):
-        for model in models or _ladder(study, budget, vocab):
-            runs.append(_run(study, data, model, budget / flops_per_token(model), budget))
-    return list({run.id: run for run in runs}.values())
-
-
-def _too_long(runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> list[PlannedRun]:
-    # The end of each pool, short of a whole row, is never read.
-    return [
-        run for run in runs if run.epochs([max(1, n - run.spec.model.context) for n in pool_tokens]) > run.max_epochs
-    ]
-
-
-def _shorter(study: Study, base: str, pool_tokens: Sequence[int]) -> str:
-    """A setting under which the corpus is enough. Smaller budgets have other ladders, so each is planned anew."""
-    key = "budgets" if study.budgets else "tokens"
-    for steps in range(1, 80):
-        values = [float(f"{value / 1.5**steps:.2g}") for value in getattr(study, key)]
-        try:
-            if not _too_long(plan_runs(study.model_copy(update={key: values}), base), pool_tokens):
-                return f"--set '{key}=[{', '.join(f'{value:.2g}' for value in values)}]'".replace("e+0", "e").replace(
-                    "e+", "e"
-                )
-        except InputError:
-            break
-    return "smaller models and batches"
-
-
-def check_repeats(study: Study, base: str, runs: Sequence[PlannedRun], pool_tokens: Sequence[int]) -> None:
-    if over := _too_long(runs, pool_tokens):
-        worst = max(over, key=lambda run: run.epochs(pool_tokens))
-        epochs = worst.epochs(pool_tokens)
-        raise InputError(
-            f"{len(over)} of {len(runs)} runs would repeat data, which bends a law: the longest reads "
-            f"{format_count(worst.spec.tokens)} tokens, or {epochs:.3g} epochs of a source, and the corpus has "
-            f"{format_count(sum(pool_tokens))}. Add text, shorten the runs with {_shorter(study, base, pool_tokens)}, "
-            f"or allow it with --set data.max_epochs={math.floor(epochs) + 1}"
-        )
+    return runs_of(planners(study, base))

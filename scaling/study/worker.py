@@ -5,12 +5,11 @@ import logging
 from collections.abc import Sequence
 
 from scaling import hosts, signals
-from scaling.accounting import count_parameters
 from scaling.backend import use_compilation_cache
 from scaling.config import Execution
 from scaling.data.store import TokenStore
 from scaling.layout import choose_layout
-from scaling.study.folder import StudyFolder
+from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import PlannedRun
 from scaling.train.pretrain import pretrain
 from scaling.train.setup import this_machine
@@ -25,9 +24,11 @@ def check_fit(runs: Sequence[PlannedRun], execution: Execution) -> None:
         choose_layout(spec.model, spec.optimizer.name, spec.batch, execution, this_machine(spec.precision))
 
 
-def train_runs(folder: StudyFolder, runs: Sequence[PlannedRun], execution: Execution) -> None:
+def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: Execution) -> None:
     use_compilation_cache()
     open_store = functools.cache(TokenStore.open)
+    known = {run.id: run for run in plan.runs}
+    runs = [known[name] for name in ids if name in known]
     with signals.deferred():
         for number, run in enumerate(runs, 1):
             spec, run_folder = run.spec, folder.run(run.id)
@@ -37,12 +38,15 @@ def train_runs(folder: StudyFolder, runs: Sequence[PlannedRun], execution: Execu
             if not hosts.on_all(not signals.stop_requested()):
                 raise signals.interruption()
             title = f"[{number}/{len(runs)}] {run.id}"
+            siblings = None
+            if run.branched:
+                siblings = [folder.run(name) for name in known if known[name].trunk == run.trunk and name != run.id]
             try:
-                result = pretrain(spec, open_store(folder.tokens(spec.data)), run_folder, execution, title)
+                result = pretrain(spec, open_store(folder.tokens(spec.data)), run_folder, execution, title, siblings)
             except Exception as error:
                 run_folder.report_failure(error)
                 raise
-            size = f"{format_count(count_parameters(spec.model).total)} parameters, {format_count(spec.tokens)} tokens"
+            size = f"{format_count(run.params)} parameters, {format_count(spec.tokens)} tokens"
             if result["status"] == "done":
                 loss = result["validation"][spec.data.main_validation]["loss"]
                 log.info("%s  %s: loss %.4f in %.1f s", title, size, loss, result["seconds"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,9 +15,9 @@ from scaling.data.store import TokenStore
 from scaling.layout import Layout
 from scaling.model import Params
 from scaling.records import Record, RunFolder
-from scaling.train.loop import Diverged, Job, Loop
+from scaling.train.loop import Diverged, Job, Loop, Origin
 from scaling.train.setup import set_up
-from scaling.train.step import Batch, Trainer
+from scaling.train.step import Batch, State, Trainer
 from scaling.train.validation import validate_on
 
 
@@ -39,9 +40,44 @@ def check_ending(training_losses: list[float], held_out_loss: float, vocab: int)
             raise Diverged(f"the training loss rose from {min(tenths):.3g} to {tenths[-1]:.3g} and did not come back")
 
 
-def pretrain(spec: RunSpec, store: TokenStore, run: RunFolder, execution: Execution, title: str) -> Record:
+def _origin(spec: RunSpec, store: TokenStore, siblings: Sequence[RunFolder]) -> Origin | None:
+    """The latest checkpoint on this run's trunk that today's code made from today's tokens."""
+
+    def candidates() -> list[tuple[int, str, str]]:
+        return [
+            (step, name, sibling.path)
+            for sibling in siblings
+            if (made := sibling.description())
+            and (made["tokens"], made["code"]) == (store.digest, provenance.code_digests())
+            for step, name in checkpoint.saved(sibling)
+            if step == sibling.spec().fork_step <= min(spec.fork_step, spec.schedule.steps - 1)
+        ]
+
+    if not siblings or not (found := hosts.from_leader(candidates)):
+        return None
+    step, name, path = max(found)
+    return Origin(RunFolder(path), step, name)
+
+
+def _initial_state(spec: RunSpec, trainer: Trainer) -> State:
+    state = trainer.init(spec.seed)
+    if spec.init_scale == 1:
+        return state
+    drawn = [name for name in state.params if trainer.optimizer.rate_of(name) != "vector_rate"]
+    return state._replace(params=state.params | {name: state.params[name] * spec.init_scale for name in drawn})
+
+
+def pretrain(
+    spec: RunSpec,
+    store: TokenStore,
+    run: RunFolder,
+    execution: Execution,
+    title: str,
+    siblings: Sequence[RunFolder] | None = None,
+) -> Record:
+    """In a branched study, `siblings` are the other runs on this one's trunk."""
     trainer, layout = set_up(spec.model, spec.optimizer.name, spec.batch, spec.precision, execution)
-    rows = TrainingRows(store, spec.data.shares, spec.model.context, spec.seed)
+    rows = TrainingRows(store, spec.data.shares, spec.model.context, spec.seed, spec.unique_tokens)
 
     def start() -> int:
         claim = run.claim()
@@ -60,12 +96,14 @@ def pretrain(spec: RunSpec, store: TokenStore, run: RunFolder, execution: Execut
         trainer=trainer,
         optimizer=spec.optimizer,
         schedule=spec.schedule,
-        init=lambda: trainer.init(spec.seed),
+        init=lambda: _initial_state(spec, trainer),
         batch=lambda step: training_batch(rows, step, spec.batch, trainer, layout),
         batch_tokens=spec.batch_tokens,
         validate=lambda params: to_log(validate(params)),
         diverged_above=4 * math.log(spec.model.vocab),
         peak_rate=peak_flops(trainer.model.backend) / flops_per_token(spec.model),
+        kept_steps=() if siblings is None else (spec.fork_step,),
+        origin=_origin(spec, store, siblings or ()),
     )
     loop = Loop(job, run, hosts.from_leader(start), execution)
     try:
@@ -73,8 +111,9 @@ def pretrain(spec: RunSpec, store: TokenStore, run: RunFolder, execution: Execut
         sets = validate(loop.state.params)
         if broken := [name for name, scores in sets.items() if not math.isfinite(scores["loss"])]:
             raise Diverged(f"the loss on {broken[0]} is not finite")
-        # A named set may be of another language, where a sound model is worse than guessing.
-        own_loss = loop.metrics.rows[-1]["loss"] if spec.data.validation else sets[spec.data.main_validation]["loss"]
+        # A sound model may be worse than guessing on a named set of another language, or after learning a text by heart.
+        on_own_kind = not (spec.data.validation or spec.unique_tokens)
+        own_loss = sets[spec.data.main_validation]["loss"] if on_own_kind else loop.metrics.rows[-1]["loss"]
         check_ending([row["loss"] for row in loop.metrics.rows], own_loss, spec.model.vocab)
         result: Record = {"status": "done", "validation": sets}
         loop.metrics.amend(to_log(sets))

@@ -168,7 +168,7 @@ def test_a_missing_engine_and_a_folder_that_the_cloud_cannot_see(tmp_path, monke
 
 @given(st.lists(st.floats(1e-3, 50), max_size=40), st.integers(0, 9))
 def test_each_run_is_in_one_job_within_the_cap(hours, cap):
-    jobs = share_out({str(run): time for run, time in enumerate(hours)}, cap, job_hours=2)
+    jobs = share_out({(str(run),): time for run, time in enumerate(hours)}, cap, job_hours=2)
     assert len(jobs) <= cap and all(jobs)
     assert sorted(int(run) for job in jobs for run in job) == list(range(len(hours) if cap else 0))
     loads = [sum(hours[int(run)] for run in job) for job in jobs]

@@ -1,0 +1,26 @@
+# Loss against parameters, as Kaplan et al. (2020) trained it: every size for 250,000 steps of 2^19 tokens.
+# The paper lists no ladder, so these shapes span its range, to 1.5B parameters outside the embeddings.
+# Fit its law with `scaling fit DIR --law kaplan-n --params nonembed`.
+#
+# WebText2 is not public, so this reads C4. TFDS builds it from about 7 TB of Common Crawl in an Apache Beam job, which
+# needs a cluster; or fetch a prepared copy into TFDS_DATA_DIR. Its tokens take about 350 GB. No run repeats data.
+title: Kaplan et al., parameters
+tokens: 131072M
+sizes:
+  - {width: 64, layers: 2}
+  - {width: 128, layers: 4}
+  - {width: 256, layers: 4}
+  - {width: 384, layers: 6}
+  - {width: 512, layers: 8}
+  - {width: 768, layers: 12}
+  - {width: 1024, layers: 24}
+  - {width: 1280, layers: 36, heads: 20}
+  - {width: 1600, layers: 48, heads: 25}
+
+data:
+  sources: {tfds: c4/en, tokens: 175B}
+  validation:
+    c4: {tfds: c4/en, split: "validation[:5%]"}
+
+model: {preset: gpt2, context: 1024}
+train: {batch_tokens: 524288, schedule: cosine, warmup: 0.012, floor: 0}

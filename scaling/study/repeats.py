@@ -1,0 +1,56 @@
+"""Refuses runs that would repeat data without the user's consent."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from scaling.errors import InputError
+from scaling.study.definition import Study
+from scaling.study.plan import PlannedRun, plan_runs
+from scaling.units import format_count
+
+Pools = Mapping[str, Sequence[int]]  # the size of each training pool, by the digest of the data's settings
+
+
+def _pools(run: PlannedRun, pools: Pools) -> Sequence[int]:
+    return pools[run.spec.data.digest()]
+
+
+def too_long(runs: Sequence[PlannedRun], pools: Pools) -> list[PlannedRun]:
+    # The end of each pool, short of a whole row, is never read.
+    return [
+        run
+        for run in runs
+        if run.passes([max(1, n - run.spec.model.context) for n in _pools(run, pools)]) > run.max_epochs
+    ]
+
+
+def _shorter(study: Study, base: str, pools: Pools) -> str:
+    """A setting under which the corpus is enough. Smaller budgets have other ladders, so each is planned anew."""
+    key = "budgets" if study.budgets else "tokens"
+    for steps in range(1, 80):
+        values = tuple(float(f"{value / 1.5**steps:.2g}") for value in getattr(study, key))
+        try:
+            shorter = study.model_copy(update={key: values if study.budgets else tuple(map(math.ceil, values))})
+            if not too_long(plan_runs(shorter, base), pools):
+                listed = ", ".join(f"{value:.2g}" for value in values).replace("e+0", "e").replace("e+", "e")
+                return f"--set '{key}=[{listed}]'"
+        except InputError:
+            break
+    return "smaller models and batches"
+
+
+def check_repeats(study: Study, base: str, runs: Sequence[PlannedRun], pools: Pools) -> None:
+    if not (over := too_long(runs, pools)):
+        return
+    worst = max(over, key=lambda run: run.passes(_pools(run, pools)))
+    epochs, size = worst.passes(_pools(worst, pools)), format_count(sum(_pools(worst, pools)))
+    if (unique := worst.spec.unique_tokens) and unique < worst.spec.tokens:
+        raise InputError(
+            f"data.unique_tokens is {format_count(unique)}, more than a source can give of the corpus's {size}"
+        )
+    raise InputError(
+        f"{len(over)} of {len(runs)} runs would repeat data, which bends a law: the longest reads "
+        f"{format_count(worst.spec.tokens)} tokens, or {epochs:.3g} epochs of a source, and the corpus has "
+        f"{size}. Add text, shorten the runs with {_shorter(study, base, pools)}, "
+        f"or allow it with --set data.max_epochs={math.floor(epochs) + 1}"
+    )

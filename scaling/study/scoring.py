@@ -1,0 +1,135 @@
+"""Carries out a study's evaluations and fine-tunes. Every process of a job calls this with the same units."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Sequence
+
+from scaling import hosts, provenance, storage
+from scaling.backend import choose_backend, describe_devices, use_compilation_cache
+from scaling.config import Execution
+from scaling.errors import Diverged, InputError, Superseded
+from scaling.evaluate import Result, Task
+from scaling.evaluate.evaluation import Evaluation
+from scaling.evaluate.rows import Dataset
+from scaling.inference import LanguageModel, open_model
+from scaling.records import Record
+from scaling.settings import digest_of
+from scaling.study.comparison import Unit
+from scaling.study.folder import StudyFolder
+from scaling.study.table import score_rows
+from scaling.tune.tuning import finetune
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+RECORD = "unit.json"
+
+
+def _rows_digest(task: Task, data: str | None, fine_tuned: bool) -> str:
+    dataset, digest = Dataset.find(task, data), hashlib.sha256()
+    if fine_tuned and (task.shots_from == task.split or not dataset.has(task.shots_from)):
+        raise InputError(
+            f"the task {task.name} has no split {task.shots_from!r} to fine-tune on; give it `finetune: false`"
+        )
+    for split in filter(dataset.has, (task.split, task.shots_from)):
+        for row in dataset.rows(split):
+            digest.update(repr(row.fields).encode())
+    return digest.hexdigest()
+
+
+class Inputs:
+    """What units are made from. Each task is read and checked once, for all models."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        self.folder = folder
+        self._tasks: dict[str, tuple[Evaluation, str]] = {}
+        self._published = functools.cache(lambda path: open_model(path).digest)
+
+    def data(self, unit: Unit) -> str | None:
+        return unit.data and storage.resolve(unit.data, self.folder.path)
+
+    def task(self, unit: Unit) -> tuple[Evaluation, str]:
+        """The prompts, and a digest of the data."""
+        if (key := unit.model_dump_json(include={"task", "protocol", "finetune", "data"})) not in self._tasks:
+            data = self.data(unit)
+            self._tasks[key] = (
+                Evaluation(unit.task, unit.protocol, data),
+                _rows_digest(unit.task, data, bool(unit.finetune)),
+            )
+        return self._tasks[key]
+
+    def digests(self, unit: Unit) -> dict[str, str]:
+        runs = [self.folder.run(run).description() for run in unit.candidates]
+        code = provenance.code_digests(provenance.FINETUNING if unit.finetune else provenance.SCORING)
+        return code | {
+            f"the data of {unit.task.name}": self.task(unit)[1],
+            "the model": self._published(unit.model_path) if unit.published else digest_of(runs),
+        }
+
+
+def _scores(unit: Unit, path: str, inputs: Inputs, execution: Execution) -> list[Result]:
+    folder = inputs.folder
+    if unit.finetune is None:
+        return inputs.task(unit)[0].run(LanguageModel(open_model(path), unit.dtype), folder.file("evaluations"))
+    out, limit = folder.tuned(unit.id).path, unit.protocol.limit
+    return [
+        finetune(path, unit.task, out, data=inputs.data(unit), limit=limit, settings=unit.finetune, execution=execution)
+    ]
+
+
+def _carry_out(unit: Unit, inputs: Inputs, execution: Execution) -> Record:
+    folder, place = inputs.folder, inputs.folder.unit(unit.id)
+
+    def start() -> tuple[int, str | None]:
+        about = {"version": VERSION, "unit": unit.model_dump(mode="json"), "inputs": inputs.digests(unit)}
+        storage.create(place.file(RECORD), storage.json_bytes(about))
+        return place.claim(), folder.best_run(unit)
+
+    claim, run = hosts.from_leader(start)
+    result: Record = {"status": "diverged", "reason": "every run diverged"}
+    if path := folder.run(run).path if run else unit.model_path:
+        name = {"model": unit.published.model} if unit.published else {}
+        try:
+            found = _scores(unit, path, inputs, execution)
+            result = {
+                "status": "done",
+                "rows": [row | name for each in found for row in score_rows(each, bool(unit.finetune))],
+            }
+        except Diverged as error:
+            result["reason"] = str(error)
+    precision = choose_backend(unit.finetune.precision if unit.finetune else unit.dtype).precision
+    result |= {"precision": precision, "hardware": describe_devices(), "software": provenance.software()}
+
+    def finish() -> None:
+        place.check_claim(claim)
+        place.finish(result)
+
+    hosts.from_leader(finish)
+    return result
+
+
+def run_units(folder: StudyFolder, units: Sequence[Unit], execution: Execution) -> None:
+    """Does those that have no result, and whose runs have ended."""
+    use_compilation_cache()
+    inputs = Inputs(folder)
+    for number, unit in enumerate(units, 1):
+        place = folder.unit(unit.id)
+        if hosts.from_leader(lambda: place.has_ended() or not folder.is_ready(unit)):  # noqa: B023
+            continue
+        try:
+            result = _carry_out(unit, inputs, execution)
+        except Superseded:  # two jobs ended the unit's last runs at the same time, and the other one has it
+            continue
+        except Exception as error:
+            place.report_failure(error)
+            raise
+        main = [row for row in result.get("rows", ()) if row["metric"] == result["rows"][0]["metric"]]
+        scores = ", ".join(f"{row['value']:.4g}" for row in main)
+        log.info(
+            "[%d/%d] %s: %s",
+            number,
+            len(units),
+            unit.title,
+            f"{main[0]['metric']} {scores}" if main else result["reason"],
+        )
