@@ -9,9 +9,18 @@ if TYPE_CHECKING:
     from scaling.api import plan, sweep
     from scaling.inference import load
     from scaling.laws import fit
+    from scaling.tune.tuned import load_tuned
+    from scaling.tune.tuning import finetune
 
-__all__ = ["InputError", "fit", "load", "plan", "sweep"]
-_HOMES = {"fit": "laws", "load": "inference", "plan": "api", "sweep": "api"}
+__all__ = ["InputError", "finetune", "fit", "load", "load_tuned", "plan", "sweep"]
+_HOMES = {
+    "finetune": "tune.tuning",
+    "fit": "laws",
+    "load": "inference",
+    "load_tuned": "tune.tuned",
+    "plan": "api",
+    "sweep": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

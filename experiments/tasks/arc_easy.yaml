@@ -5,4 +5,6 @@ prompt: "Question: {{question}}\nAnswer:"
 choices: "{{choices.text}}"
 label: "{{answerKey}}"
 labels: "{{choices.label}}"
+form: multiple_choice
+texts: "{{question}}"
 metrics: [acc, acc_norm]

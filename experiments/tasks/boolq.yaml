@@ -4,4 +4,6 @@ prompt: "{{passage}}\nQuestion: {{question}}?\nAnswer:"
 choices: [no, yes]
 label: "{{label}}"
 labels: [false, true]
+form: entailment
+texts: ["{{passage}}", "{{question}}"]
 metrics: [acc]

@@ -4,4 +4,6 @@ prompt: "{{premise}}\nQuestion: {{hypothesis}}. True, False, or Neither?\nAnswer
 choices: [True, False, Neither]
 label: "{{label}}"
 labels: [entailment, contradiction, neutral]
+form: entailment
+texts: ["{{premise}}", "{{hypothesis}}"]
 metrics: [acc, f1]

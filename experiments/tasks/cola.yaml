@@ -4,4 +4,6 @@ prompt: "{{sentence}}\nQuestion: Does this sentence make sense?\nAnswer:"
 choices: [no, yes]
 label: "{{label}}"
 labels: [unacceptable, acceptable]
+form: classification
+texts: "{{sentence}}"
 metrics: [mcc, acc]

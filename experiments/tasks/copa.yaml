@@ -5,4 +5,5 @@ prompt: "{{premise.strip()[:-1]}} {{ {'cause': 'because', 'effect': 'therefore'}
 choices: [" {{choice1[0]|lower}}{{choice1[1:]}}", " {{choice2[0]|lower}}{{choice2[1:]}}"]
 label: "{{label}}"
 labels: [choice1, choice2]
+form: multiple_choice
 metrics: [acc]

@@ -4,4 +4,6 @@ prompt: "Sentence 1: {{sentence1}}\nSentence 2: {{sentence2}}\nQuestion: Do both
 choices: [no, yes]
 label: "{{label}}"
 labels: [not_equivalent, equivalent]
+form: similarity
+texts: ["{{sentence1}}", "{{sentence2}}"]
 metrics: [acc, f1]

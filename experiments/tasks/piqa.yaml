@@ -4,4 +4,6 @@ prompt: "Question: {{goal}}\nAnswer:"
 choices: ["{{sol1}}", "{{sol2}}"]
 label: "{{label}}"
 labels: [0, 1]
+form: multiple_choice
+texts: "{{goal}}"
 metrics: [acc, acc_norm]

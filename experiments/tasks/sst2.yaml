@@ -3,4 +3,6 @@ data: {tfds: glue/sst2}
 prompt: "{{sentence}}\nQuestion: Is this sentence positive or negative?\nAnswer:"
 choices: [negative, positive]
 label: "{{label}}"
+form: classification
+texts: "{{sentence}}"
 metrics: [acc]

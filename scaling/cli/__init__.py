@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from scaling.cli import cluster, laws, machine, models, study
+from scaling.cli import cluster, laws, machine, models, study, tuning
 from scaling.errors import InputError, Interrupted, Superseded
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for command in (
     *(laws.fit, laws.reproduce),
     *(cluster.launch, cluster.status, cluster.cancel),
     *(machine.doctor, machine.bench),
+    *(tuning.finetune, tuning.predict),
     *(models.generate, models.export),
 ):
     app.command()(command)

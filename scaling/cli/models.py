@@ -28,12 +28,12 @@ _COMPARED: dict[str, dict[str, Any]] = {
 }
 
 
-def _split(text: str | None) -> list[str] | None:
+def split_commas(text: str | None) -> list[str] | None:
     return None if text is None else [part.strip() for part in text.split(",")]
 
 
-def _mesh(text: str | None) -> dict[str, str]:
-    return {axis.strip(): size for axis, _, size in (part.partition("=") for part in _split(text) or [])}
+def parse_mesh(text: str | None) -> dict[str, str]:
+    return {axis.strip(): size for axis, _, size in (part.partition("=") for part in split_commas(text) or [])}
 
 
 def evaluate(
@@ -71,14 +71,14 @@ def evaluate(
         raise InputError(f"--step takes a number or `all`, not {step!r}")
     results = evaluation.evaluate(
         model,
-        [name for names in task for name in ([names] if storage.exists(names) else _split(names) or [])],
+        [name for names in task for name in ([names] if storage.exists(names) else split_commas(names) or [])],
         data=data,
         out=out,
         step=None if step is None else "all" if step == "all" else int(step),
         dtype=dtype,
-        mesh=_mesh(mesh),
-        shots=_split(shots),
-        seeds=_split(seeds),
+        mesh=parse_mesh(mesh),
+        shots=split_commas(shots),
+        seeds=split_commas(seeds),
         fixed_shots=fixed_shots,
         limit=limit,
         stride=stride,
@@ -132,7 +132,7 @@ def generate(
     from scaling import hosts
     from scaling.inference import load
 
-    loaded = load(model, dtype, step=step, mesh=_mesh(mesh))
+    loaded = load(model, dtype, step=step, mesh=parse_mesh(mesh))
     given = {
         "temperature": temperature,
         "top_k": top_k,

@@ -13,13 +13,13 @@ import numpy as np
 from scaling import hosts, provenance, storage
 from scaling.errors import InputError
 from scaling.evaluate.items import Document, Item, to_documents, to_item
-from scaling.evaluate.metrics import METRICS, Record, estimate
+from scaling.evaluate.metrics import METRICS, Record, estimate, expected_score
 from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
 from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.rows import Dataset
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import field_name
-from scaling.inference import LanguageModel, Span, Strategy
+from scaling.inference import Generation, LanguageModel, Span, Strategy
 from scaling.inference.scoring import score_spans, windows
 from scaling.progress import progress_bar
 from scaling.settings import digest_of
@@ -32,8 +32,9 @@ Advance = Callable[[float], None]
 
 
 @functools.cache
-def _code_digest() -> str:
-    patterns = ("model/*.py", "inference/*.py", "evaluate/*.py", "data/tokenizer.py", "backend.py")
+def code_digest(*more: str) -> str:
+    """Of the source that can change a score, and of the files that match `more`."""
+    patterns = ("model/*.py", "inference/*.py", "evaluate/*.py", "data/tokenizer.py", "backend.py", *more)
     files = sorted(path for pattern in patterns for path in provenance.PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
@@ -69,6 +70,13 @@ def _matches(task: Task, generation: str, answers: Sequence[str]) -> bool:
     return plain(generation) in map(plain, answers)
 
 
+def write_answers(model: LanguageModel, task: Task, prompts: Sequence[Prompt], advance: Advance) -> list[Generation]:
+    whole = model.vocabulary.prompts([prompt.texts[0] for prompt in prompts])
+    # The prompt may end in whitespace, which scoring counted as the answer's.
+    fitted = [tokens[prompt.cut :][-model.config.context :] for tokens, prompt in zip(whole, prompts, strict=True)]
+    return model.continue_tokens(fitted, Strategy(max_tokens=task.max_tokens, stop=task.stop), advance)
+
+
 def _answer(
     model: LanguageModel, task: Task, items: Sequence[Item], prompts: list[Prompt], advance: Advance
 ) -> list[Record]:
@@ -92,12 +100,10 @@ def _answer(
                 "cut": prompt.cut,
             }
         )
+        if task.values:
+            records[-1] |= {"score": item.score, "predicted": expected_score(logprobs, task.values)}
     if task.generates:
-        whole = model.vocabulary.prompts([prompt.texts[0] for prompt in prompts])
-        # The prompt may end in whitespace, which scoring counted as the answer's.
-        fitted = [tokens[prompt.cut :][-model.config.context :] for tokens, prompt in zip(whole, prompts, strict=True)]
-        strategy = Strategy(max_tokens=task.max_tokens, stop=task.stop)
-        written = model.continue_tokens(fitted, strategy, lambda done: advance(done * share))
+        written = write_answers(model, task, prompts, lambda done: advance(done * share))
         for record, new in zip(records, written, strict=True):
             record |= {
                 "generation": new.text,
@@ -130,10 +136,10 @@ class Evaluation:
         self.task = task = task.model_copy(update={key: value for key, value in changes.items() if value is not None})
         self.protocol, dataset = protocol, Dataset.find(task, data)
         self.shots = [0] if task.text else list(dict.fromkeys(protocol.shots))
-        rows = list(dataset.rows(task.split))
+        self.dataset, self.rows = dataset, (rows := list(dataset.rows(task.split)))
         if not rows:
             raise InputError(f"the split {task.split} of {dataset.place} is empty")
-        for source in (task.prompt, task.label, task.text, *task.target):
+        for source in (task.prompt, task.label, task.text, *task.target, *task.texts):
             if source and source.isidentifier() and field_name(source) in rows[0].fields:
                 raise InputError(
                     f"the task {task.name} has the plain word {source!r}; for the field, write {{{{{source}}}}}"
@@ -182,7 +188,7 @@ class Evaluation:
             "digests": {
                 "model": model.stored.digest,
                 "items": digest_of([self.documents, self.items, drawn]),
-                "code": _code_digest(),
+                "code": code_digest(),
             },
         }
         name = re.sub(r"[^\w.-]+", "_", task.name)
@@ -207,8 +213,13 @@ class Evaluation:
         return folder, _resume(folder, about, len(self.items), size * _BLOCK_ITEMS, answer)
 
     def _result(self, model: LanguageModel, shots: int, out: str) -> Result:
+        folders, by_seed = zip(*(self._records(model, shots, seed, out) for seed in self._seeds(shots)), strict=True)
+        return self.summarize(model, shots, folders, by_seed)
+
+    def summarize(
+        self, model: LanguageModel, shots: int, folders: Sequence[str], by_seed: Sequence[Sequence[Record]]
+    ) -> Result:
         task, seeds = self.task, self._seeds(shots)
-        folders, by_seed = zip(*(self._records(model, shots, seed, out) for seed in seeds), strict=True)
         estimates = {name: estimate(METRICS[task.kind][name], by_seed) for name in task.measured}
         used, cut = (np.array([[r.get(key, 0) for r in records] for records in by_seed]) for key in ("shots", "cut"))
         return Result(

@@ -1,5 +1,6 @@
 """Rows become items: a prompt with its answers, or a document."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Item(NamedTuple):
     prompts: list[str]  # one for each answer; they differ only where the choice lies in the prompt
     answers: list[str]  # the choices; or, without a label, the answers that count as right
     label: int | None
+    score: float | None = None  # in a task with `values`, where the label is the nearest choice
 
     @property
     def solved(self) -> tuple[str, str]:
@@ -29,7 +31,7 @@ class Document(NamedTuple):
     words: int
 
 
-def _replace(task: Task, text: str, where: str) -> str:
+def clean(task: Task, text: str, where: str) -> str:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise InputError(f"{where}: the text is not valid Unicode")
     for pattern, replacement in task.replace:
@@ -69,12 +71,29 @@ def _find_label(given: str, choices: Sequence[str], names: Sequence[str], where:
     return readings.pop()
 
 
-def to_item(task: Task, row: Row) -> Item:
-    prompt, where, label = Template.of(task.prompt or ""), row.where, None
+def _find_score(given: str, values: Sequence[float], where: str) -> float:
+    """A comma is a decimal mark, or groups thousands: whichever gives a score on the task's scale."""
+    text, readings = fold(given).replace("−", "-"), set()
+    for comma in (".", "") if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) else (".",):
+        with contextlib.suppress(ValueError):
+            readings.add(float(text.replace(",", comma)))
+    if len(scores := [score for score in readings if min(values) <= score <= max(values)]) > 1:
+        raise InputError(f"{where}: the label {given!r} could be {min(scores):g} or {max(scores):g}; write no comma")
+    if not scores:
+        raise InputError(f"{where}: the label {given!r:.60} is not a number from {min(values):g} to {max(values):g}")
+    return scores[0]
+
+
+def to_item(task: Task, row: Row, labelled: bool = True) -> Item:
+    prompt, where, label, score = Template.of(task.prompt or ""), row.where, None, None
     choices = _fill(task.choices, row)
-    if task.label:
-        if len(choices) < 2:
-            raise InputError(f"{where}: `choices` must give a list of two or more, not {choices!r:.80}")
+    if task.label and len(choices) < 2:
+        raise InputError(f"{where}: `choices` must give a list of two or more, not {choices!r:.80}")
+    if labelled and task.label and task.values:
+        score = _find_score(Template.of(task.label).text(row.fields, where), task.values, where)
+        distances = [abs(value - score) for value in task.values]
+        label = distances.index(min(distances))
+    elif labelled and task.label:
         label = _find_label(Template.of(task.label).text(row.fields, where), choices, _fill(task.labels, row), where)
     if choices and task.target:
         each = [row.fields | {"choice": choice} for choice in choices]
@@ -84,10 +103,10 @@ def to_item(task: Task, row: Row) -> Item:
     else:
         answers = choices or _fill(task.target, row)
         prompts = [prompt.text(row.fields, where)] * len(answers)
-    cleaned = {text: _replace(task, text, where) for text in {*prompts, *answers}}
+    cleaned = {text: clean(task, text, where) for text in {*prompts, *answers}}
     if not answers or not all(cleaned[answer].strip() for answer in answers):
         raise InputError(f"{where}: an answer is empty")
-    return Item(row.number, [cleaned[text] for text in prompts], [cleaned[text] for text in answers], label)
+    return Item(row.number, [cleaned[text] for text in prompts], [cleaned[text] for text in answers], label, score)
 
 
 def _join_lines(template: Template, starts: str, rows: Iterable[Row]) -> Iterator[tuple[Row, str]]:
@@ -112,4 +131,4 @@ def to_documents(task: Task, rows: Iterable[Row]) -> Iterator[Document]:
     else:
         texts = ((row, template.text(row.fields, row.where)) for row in rows)
     for row, text in texts:
-        yield Document(row.number, _replace(task, text, row.where), len(text.encode()), len(re.split(r"\s+", text)))
+        yield Document(row.number, clean(task, text, row.where), len(text.encode()), len(re.split(r"\s+", text)))

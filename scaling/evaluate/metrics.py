@@ -108,6 +108,23 @@ def _choice_probability(record: Record) -> Counts:
     return math.exp(record["logprobs"][record["label"]] - np.logaddexp.reduce(record["logprobs"])), 1
 
 
+def expected_score(logprobs: Sequence[float], values: Sequence[float]) -> float:
+    """The mean of the choices' values, weighted by their probabilities."""
+    return float(np.exp(logprobs - np.logaddexp.reduce(logprobs)) @ values)
+
+
+def _moments(x: float, y: float) -> Counts:
+    return 1, x, y, x * x, y * y, x * y
+
+
+def _pearson(sums: np.ndarray) -> float:
+    """0 if either side is constant, to within rounding."""
+    _, x, y, xx, yy, xy = sums / sums[0]
+    if xx - x * x <= 1e-12 * xx or yy - y * y <= 1e-12 * yy:
+        return 0.0
+    return (xy - x * y) / math.sqrt((xx - x * x) * (yy - y * y))
+
+
 _LOGPROB = Metric(lambda r: (r["logprobs"][_right(r)], 1), lambda r: (_uniform(r), 1), always=True)
 METRICS: dict[str, dict[str, Metric]] = {
     "choices": {
@@ -119,6 +136,9 @@ METRICS: dict[str, dict[str, Metric]] = {
         "mcc": Metric(_confusion, functools.partial(_confusion, guessing=True), _matthews),
         "logprob": _LOGPROB,
         "choice_prob": Metric(_choice_probability, _one_in, always=True),
+    },
+    "values": {
+        "pearson": Metric(lambda r: _moments(r["predicted"], r["score"]), lambda r: _moments(0, r["score"]), _pearson),
     },
     "target": {
         "exact_match": Metric(lambda r: (r["matches"], 1), _never, generates=True),

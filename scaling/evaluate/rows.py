@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from scaling import storage, tables
 from scaling.errors import InputError
@@ -46,8 +47,9 @@ def _text_rows(path: str) -> Iterator[Row]:
     yield Row(path, 1, {"text": re.sub("\r\n?", "\n", text)})
 
 
-def _table_rows(path: str, wanted: set[str]) -> Iterator[Row]:
-    table = tables.read_table(path, lambda name: field_name(name) in wanted)
+def table_rows(source: str | pd.DataFrame, wanted: set[str]) -> Iterator[Row]:
+    table = tables.read_table(source, lambda name: field_name(name) in wanted)
+    path = source if isinstance(source, str) else table.name
     names = [field_name(name) for name in table.cells.columns]
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise InputError(f"{path}: more than one column is named {twice[0]!r}")
@@ -118,7 +120,9 @@ class Dataset:
             found = ", ".join(storage.names_in(self.place)[:10]) or "nothing"
             raise InputError(f"{self.place} has no file of the split {split!r}, such as {split}.csv; it has {found}")
         task = self.task
-        sources = filter(None, (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target))
+        sources = filter(
+            None, (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target, *task.texts)
+        )
         wanted = {field for source in sources for field in Template.of(source).fields}
         for path in files:
-            yield from _text_rows(path) if task.text and _PLAIN_TEXT.search(path) else _table_rows(path, wanted)
+            yield from _text_rows(path) if task.text and _PLAIN_TEXT.search(path) else table_rows(path, wanted)

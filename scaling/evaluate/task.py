@@ -11,7 +11,7 @@ from scaling import provenance, storage
 from scaling.errors import InputError
 from scaling.evaluate.metrics import METRICS
 from scaling.evaluate.templates import Template
-from scaling.settings import Count, OneOrMany, Settings, read_yaml, validate
+from scaling.settings import AnyCase, Count, OneOrMany, Settings, read_yaml, validate
 
 
 def _check_template(source: str) -> str:
@@ -31,6 +31,8 @@ Text = Annotated[str, pydantic.AfterValidator(_check_template)]
 Texts = Annotated[tuple[Text, ...], OneOrMany]
 Pattern = Annotated[str, pydantic.AfterValidator(_check_pattern)]
 Word = Annotated[str, pydantic.Field(min_length=1)]
+Form = Literal["classification", "entailment", "similarity", "multiple_choice", "generation"]
+_TEXT_COUNTS = {"classification": (0, 1), "entailment": (2,), "similarity": (2,), "multiple_choice": (0, 1)}
 
 
 class TaskData(Settings):
@@ -63,12 +65,16 @@ class Task(Settings):
     choices: Texts = ()
     label: Text | None = None
     labels: Texts = ()  # what the data calls each choice, if neither its number from 0 nor its text
+    values: tuple[pydantic.FiniteFloat, ...] = ()  # the number that each choice stands for; the label is then a score
     target: Texts = ()  # each is a right answer. With `choices`, it is what follows a prompt that holds `choice`
     text: Text | None = None  # instead of a prompt: a document, of which every token is scored
     starts_document: Pattern | None = None  # the rows are lines, and a document starts at each that matches
     replace: tuple[tuple[Pattern, str], ...] = ()  # applied in order to prompts, answers and documents
     before_answer: str = " "
     between_shots: str = "\n\n"
+
+    form: Annotated[Form, AnyCase] | None = None  # how fine-tuning shows a row to the model
+    texts: Texts = ()  # what that form reads, instead of the prompt
 
     metrics: Annotated[tuple[Annotated[str, pydantic.AfterValidator(str.lower)], ...], OneOrMany] = ()
     stop: Annotated[tuple[Word, ...], OneOrMany] = ("\n",)
@@ -77,8 +83,23 @@ class Task(Settings):
     ignore_case: bool = False
 
     @property
-    def kind(self) -> Literal["choices", "target", "text"]:
-        return "text" if self.text else "choices" if self.choices else "target"
+    def kind(self) -> Literal["choices", "values", "target", "text"]:
+        return "text" if self.text else "values" if self.values else "choices" if self.choices else "target"
+
+    @property
+    def classes(self) -> list[str]:
+        """The choices, if they are the same in every row."""
+        templates = [Template.of(source) for source in self.choices]
+        if self.target or any(template.fields for template in templates):
+            return []
+        return [text for template in templates for text in template.texts({}, f"the task {self.name}")]
+
+    @property
+    def input_form(self) -> Form:
+        """The `form`, or else the one that the other keys imply."""
+        if self.form or not self.choices:
+            return self.form or "generation"
+        return "multiple_choice" if not self.classes else "entailment" if len(self.texts) == 2 else "classification"
 
     @property
     def measured(self) -> list[str]:
@@ -90,6 +111,19 @@ class Task(Settings):
     @property
     def generates(self) -> bool:
         return any(METRICS[self.kind][name].generates for name in self.measured)
+
+    def _form_problems(self) -> Iterator[str]:
+        form, counts = self.input_form, _TEXT_COUNTS.get(self.input_form, (0,))
+        if (form == "generation") == bool(self.choices):
+            yield f"the form {form} goes with {'a `target` and no `choices`' if self.choices else '`choices`'}"
+        if len(self.texts) not in counts:
+            yield f"the form {form} takes {counts[-1]} `texts`, not {len(self.texts)}"
+        if form == "multiple_choice" and (self.values or (self.texts and self.target)):
+            yield "the form multiple_choice takes no `values`, and no `texts` beside a `target`"
+        if form not in ("multiple_choice", "generation") and not self.classes:
+            yield f"the form {form} needs the same `choices` in every row, and no `target`"
+        if self.values and (self.labels or not len(self.values) == len(set(self.values)) == len(self.classes)):
+            yield "`values` gives each choice a different number, and stands instead of `labels`"
 
     def _problems(self) -> Iterator[str]:
         if self.text and (self.prompt or self.choices or self.target):
@@ -104,6 +138,7 @@ class Task(Settings):
             templates = [Template.of(source) for source in (self.prompt or "", *self.target)]
             if len(self.target) > 1 or not any("choice" in template.fields for template in templates):
                 yield "with `choices`, there is one `target`, and it or the `prompt` holds {{choice}}"
+        yield from self._form_problems()
         for name in self.metrics:
             if name not in METRICS[self.kind]:
                 yield f"a task with `{self.kind}` has no metric {name!r}; it has {', '.join(METRICS[self.kind])}"

@@ -1,6 +1,7 @@
 """Published models, by hub name or from a folder in the hub's format. Only JSON and safetensors files are read."""
 
 import contextlib
+import os
 import re
 import sys
 from typing import Any
@@ -128,5 +129,7 @@ def open_published(name: str) -> StoredModel:
         raise InputError(f"{name} changed on the hub while it was fetched; try again")
     paths = _weight_files(folder)
     settings = [path for file in _SETTINGS if storage.exists(path := storage.join(folder, file))]
-    digest = digest_of([*map(storage.sha256, settings), *((path, storage.stamp(path)) for path in paths)])
+    # A snapshot is named after its commit, which is the same on every machine that fetches it.
+    weights = [os.path.basename(folder)] if from_hub else [(path, storage.stamp(path)) for path in paths]
+    digest = digest_of([*map(storage.sha256, settings), *weights])
     return StoredModel(name, config, vocabulary, digest, lambda like: _read_weights(paths, family, config, like))

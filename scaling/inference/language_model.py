@@ -22,7 +22,7 @@ from scaling.inference.hub import open_published
 from scaling.inference.runner import Runner, bucket, choose_mesh
 from scaling.inference.sampling import Strategy
 from scaling.inference.scoring import Score, score_spans
-from scaling.inference.stored import StoredModel, open_run
+from scaling.inference.stored import TUNING, StoredModel, open_run, open_tuned
 from scaling.inference.text import Vocabulary
 from scaling.model import Params
 from scaling.progress import progress_bar
@@ -39,13 +39,15 @@ class _Placement(Settings):
 
 
 def open_model(model: storage.PathLike, step: int | None = None) -> StoredModel:
-    """Finds a run's folder, a folder in the hub's format or a hub name, in that order."""
+    """Finds a run's folder, a fine-tune's, a folder in the hub's format or a hub name, in that order."""
     hosts.connect()
     name = os.fspath(model)
     if storage.exists(storage.join(name, "run.json")):
         return open_run(RunFolder(storage.absolute(name)), step)
     if step is not None:
         raise InputError(f"only a run's folder has steps, and {name} is none")
+    if storage.exists(storage.join(name, TUNING)):
+        return open_tuned(RunFolder(storage.absolute(name)))
     if storage.exists(storage.join(name, "study.json")):
         raise InputError(f"{name} is a whole study; name one of the folders in {storage.join(name, 'runs')}")
     if storage.exists(name) and not storage.exists(storage.join(name, "config.json")):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from scaling.accounting import count_parameters
 from scaling.backend import Backend
 from scaling.config import MeshConfig, ModelConfig
 from scaling.errors import InputError
-from scaling.mesh import constrain, make_mesh, sharding, ways
+from scaling.mesh import AnyMesh, Axes, constrain, make_mesh, sharding, ways
 from scaling.model import Cache, Model, Params, Past
 
 Abstract = dict[str, jax.ShapeDtypeStruct]
@@ -48,15 +48,15 @@ def choose_mesh(config: ModelConfig, given: MeshConfig | None) -> Mesh:
     return make_mesh(shape)
 
 
-def abstract_params(model: Model, mesh: Mesh) -> Abstract:
+def abstract_params(layout: Mapping[str, tuple[tuple[int, ...], Axes]], mesh: AnyMesh) -> Abstract:
     return {
         name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(axes, shape, mesh))
-        for name, (shape, axes) in model.layout.items()
+        for name, (shape, axes) in layout.items()
     }
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: bool, **options: Any) -> Any:
+def compile_on(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: bool, **options: Any) -> Any:
     """Models of one shape share their programs, so the steps of a run compile once."""
 
     def on_mesh(*arguments: Any, **static: Any) -> Any:
@@ -102,7 +102,7 @@ def _resize(model: Model, cache: Cache, rows: Array, *, slots: int) -> Cache:
 class Runner:
     def __init__(self, config: ModelConfig, backend: Backend, mesh: Mesh, read: Callable[[Abstract], Params]) -> None:
         self.config, self.mesh, self.model = config, mesh, Model(config, backend)
-        params = read(abstract_params(self.model, mesh))
+        params = read(abstract_params(self.model.layout, mesh))
         self._indices = [jax.device_put(np.int32(i), sharding([], [], mesh)) for i in range(config.layers)]
         self._layers = [self.compiled(_layer)(params, index) for index in self._indices]
         outer = {name: x for name, x in params.items() if not name.startswith("blocks.")}
@@ -112,7 +112,7 @@ class Runner:
 
     def compiled(self, function: Callable[..., Any], to_host: bool = False, **options: Any) -> Any:
         """Jits `function(model, ...)` for this mesh. With `to_host`, every process can read its results."""
-        return _compiled(function, self.model, self.mesh, to_host, **options)
+        return compile_on(function, self.model, self.mesh, to_host, **options)
 
     def most_rows(self, slots: int, limit: int) -> int:
         """How many rows of cache to hold at once: a power of two for each shard, and at most `limit`."""

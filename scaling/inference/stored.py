@@ -1,4 +1,4 @@
-"""A model before its weights are read, and the ones that runs hold. Reading a run changes nothing in its folder."""
+"""A model before its weights are read, and the ones that runs and fine-tunes hold. Reading changes no folder."""
 
 import logging
 from collections.abc import Callable
@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from scaling import hosts, provenance, storage
 from scaling.config import ModelConfig
-from scaling.data.tokenizer import load_tokenizer
+from scaling.data.tokenizer import JsonTokenizer, SentencePiece, load_tokenizer
 from scaling.errors import InputError
 from scaling.inference.runner import Abstract
 from scaling.inference.text import Vocabulary
 from scaling.model import Params
-from scaling.records import RunFolder
-from scaling.settings import digest_of
+from scaling.records import VERSION, Record, RunFolder
+from scaling.settings import digest_of, validate
 
 log = logging.getLogger(__name__)
+TUNING = "finetune.json"  # in a fine-tune's folder, what run.json is in a run's
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,23 @@ def kept_steps(run: RunFolder) -> dict[int, str]:
     return steps
 
 
-def open_run(run: RunFolder, step: int | None) -> StoredModel:
+def _weights(
+    run: RunFolder, name: str, description: Record, vocabulary: Vocabulary
+) -> tuple[str, Callable[[Abstract], Params]]:
+    """A checkpoint's digest, and its reader."""
     from scaling import checkpoint
 
+    def read(like: Abstract) -> Params:
+        try:
+            return checkpoint.restore(run, name, {"params": like})["params"]
+        except Exception as error:  # Orbax and TensorStore have no error class for damage
+            raise InputError(f"the checkpoint {name} of {run.path} does not open: {error!s:.300}") from error
+
+    checksums = storage.read_json(run.file("checkpoints", f"{name}.json"))
+    return digest_of([description, vocabulary.tokenizer.digest, checksums]), read
+
+
+def open_run(run: RunFolder, step: int | None) -> StoredModel:
     spec, steps, description = run.spec(), kept_steps(run), run.description() or {}
     if step is None:
         if (result := run.result()) and result["status"] != "done":
@@ -51,13 +66,38 @@ def open_run(run: RunFolder, step: int | None) -> StoredModel:
     code, name = provenance.code_digests(), steps[step]
     if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
         log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
+    vocabulary = Vocabulary.of_run(load_tokenizer(run.path))
+    return StoredModel(spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step)
 
-    def read(like: Abstract) -> Params:
-        try:
-            return checkpoint.restore(run, name, {"params": like})["params"]
-        except Exception as error:  # Orbax and TensorStore have no error class for damage
-            raise InputError(f"the checkpoint {name} of {run.path} does not open: {error!s:.300}") from error
 
-    tokenizer = load_tokenizer(run.path)
-    digest = digest_of([description, tokenizer.digest, storage.read_json(run.file("checkpoints", f"{name}.json"))])
-    return StoredModel(spec.id, spec.model, Vocabulary.of_run(tokenizer), digest, read, step)
+def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary) -> Record:
+    """What `open_tuned` needs besides the tokenizer's file and the weights."""
+    tokenizer = vocabulary.tokenizer
+    return {
+        "name": name,
+        "config": config.model_dump(mode="json"),
+        "tokenizer": {"file": tokenizer.file_name, "special_as_text": tokenizer.special_as_text},
+        "vocabulary": {"start": vocabulary.start, "ends": list(vocabulary.ends), "opening": list(vocabulary.opening)},
+    }
+
+
+def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
+    """The model of a fine-tune's folder: that of its selected trial, unless one is named."""
+    if not storage.exists(folder.file(TUNING)):
+        raise InputError(f"{folder.path} is not a fine-tune's folder: it has no {TUNING}")
+    description = storage.read_versioned(folder.file(TUNING), VERSION)
+    if trial is None:
+        if (result := folder.result()) is None:
+            raise InputError(f"the fine-tune in {folder.path} is not finished; run its command again")
+        if result["status"] != "done":
+            raise InputError(f"the fine-tune in {folder.path} {result['status']}: {result['reason']}")
+        trial = result["trial"]
+    model, run = description["model"], RunFolder(folder.file("trials", str(trial)))
+    path, special = folder.file(model["tokenizer"]["file"]), model["vocabulary"]
+    if storage.sha256(path) != description["digests"]["tokenizer"]:
+        raise InputError(f"{path} is not the tokenizer that the model was tuned with")
+    content, as_text = storage.read_bytes(path), model["tokenizer"]["special_as_text"]
+    tokenizer = JsonTokenizer(content, as_text) if path.endswith(".json") else SentencePiece(content)
+    vocabulary = Vocabulary(tokenizer, special["start"], tuple(special["ends"]), tuple(special["opening"]))
+    config, (_, name) = validate(ModelConfig, model["config"], folder.file(TUNING)), max(kept_steps(run).items())
+    return StoredModel(model["name"], config, vocabulary, *_weights(run, name, description, vocabulary))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from scaling.backend import Backend
 from scaling.mesh import per_shard
+from scaling.model.packing import Packing
 
 Queries = Float[Array, "batch time heads head_dim"]
 Keys = Float[Array, "batch time kv_heads head_dim"]
@@ -35,10 +36,16 @@ def rotate(x: Queries, positions: Int[Array, "#batch time"], base: float) -> Que
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
-def causal_attention(query: Queries, key: Keys, value: Keys, backend: Backend, window: int | None) -> Queries:
+def causal_attention(
+    query: Queries, key: Keys, value: Keys, backend: Backend, window: int | None, packing: Packing | None = None
+) -> Queries:
     """Each position attends to itself and those before it: at most `window` positions, if that is given."""
     _, time, _, head_dim = query.shape
     kernel: Callable[..., Queries]
+    if packing:
+        # No fused kernel has this dropout. Long rows' weights are computed again, since they would fill the memory.
+        kernel = functools.partial(xla_attention, window=window, packing=packing)
+        return (jax.checkpoint(kernel) if time > 256 else kernel)(query, key, value)
     if backend.platform == "tpu" and time % 128 == 0:
         kernel = splash_attention
     elif (
@@ -104,7 +111,9 @@ def splash_attention(query: Queries, key: Keys, value: Keys, window: int | None,
     return jax.vmap(kernel)(*heads_first).swapaxes(1, 2)
 
 
-def xla_attention(query: Queries, key: Keys, value: Keys, window: int | None) -> Queries:
+def xla_attention(
+    query: Queries, key: Keys, value: Keys, window: int | None, packing: Packing | None = None
+) -> Queries:
     """Takes the queries in a few blocks, each with only the keys that it can see, which skips most masked pairs."""
     _, time, heads, head_dim = query.shape
     key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
@@ -116,6 +125,12 @@ def xla_attention(query: Queries, key: Keys, value: Keys, window: int | None) ->
             "bhqd,bhkd->bhqk", query[:, :, start:end], key[:, :, first:end], preferred_element_type=jnp.float32
         )
         distance = jnp.arange(start, end)[:, None] - jnp.arange(first, end)
-        scores = jnp.where((distance >= 0) & (distance < (window or time)), scores, -jnp.inf)
-        mixed.append(jax.nn.softmax(scores).astype(value.dtype) @ value[:, :, first:end])
+        visible = (distance >= 0) & (distance < (window or time))
+        if packing:
+            visible &= distance <= packing.positions[:, None, start:end, None]
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        if packing and packing.dropout:
+            offsets = (distance * heads + jnp.arange(heads)[:, None, None]).astype(jnp.uint32)
+            weights = packing.dropout.scale(weights, packing.dropout.seeds[:, None, start:end, None] + offsets)
+        mixed.append(weights.astype(value.dtype) @ value[:, :, first:end])
     return jnp.concatenate(mixed, 2).swapaxes(1, 2)

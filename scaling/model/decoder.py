@@ -15,6 +15,7 @@ from scaling.backend import Backend
 from scaling.config import ModelConfig
 from scaling.mesh import Axes, constrain
 from scaling.model.attention import Cache, Past, cached_attention, causal_attention, rotate
+from scaling.model.packing import Packing, drop
 
 Params = dict[str, Array]
 Stream = Float[Array, "batch time width"]
@@ -90,7 +91,7 @@ class Block(_Layer):
         return checkpoint_name(y, "matmul")
 
     def attention(
-        self, x: Stream, positions: Positions, layer: Int[Array, ""], past: Past | None
+        self, x: Stream, positions: Positions, layer: Int[Array, ""], packing: Packing | None, past: Past | None
     ) -> tuple[Stream, Cache | None]:
         config, (batch, time, _), new = self.config, x.shape, None
 
@@ -103,7 +104,7 @@ class Block(_Layer):
             query, key = self.norm("query_norm", query), self.norm("key_norm", key)
         if config.positions == "rotary":
             query, key = rotate(query, positions, config.rope_base), rotate(key, positions, config.rope_base)
-        attend = functools.partial(causal_attention, query, key, value, self.backend)
+        attend = functools.partial(causal_attention, query, key, value, self.backend, packing=packing)
         if past:
             new = key.swapaxes(1, 2), value.swapaxes(1, 2)
             window = jnp.where(layer % 2 == 1, config.window, config.context) if config.window else None
@@ -123,15 +124,17 @@ class Block(_Layer):
 
     @nn.compact
     def __call__(
-        self, x: Stream, positions: Positions, layer: Int[Array, ""], past: Past | None = None
+        self, x: Stream, positions: Positions, layer: Int[Array, ""], packing: Packing | None, past: Past | None = None
     ) -> tuple[Stream, Cache | None]:
+        dropout = packing.dropout.at(layer + 1) if packing and packing.dropout else None
+        packing = packing and packing._replace(dropout=dropout)
         if self.config.norm_first:
-            attended, new = self.attention(self.norm("attention_norm", x), positions, layer, past)
-            x = x + attended
-            return x + self.mlp(self.norm("mlp_norm", x)), new
-        attended, new = self.attention(x, positions, layer, past)
-        x = self.norm("attention_norm", x + attended)
-        return self.norm("mlp_norm", x + self.mlp(x)), new
+            attended, new = self.attention(self.norm("attention_norm", x), positions, layer, packing, past)
+            x = x + drop(attended, dropout, 0)
+            return x + drop(self.mlp(self.norm("mlp_norm", x)), dropout, 1), new
+        attended, new = self.attention(x, positions, layer, packing, past)
+        x = self.norm("attention_norm", x + drop(attended, dropout, 0))
+        return self.norm("mlp_norm", x + drop(self.mlp(x), dropout, 1)), new
 
 
 class Decoder(_Layer):
@@ -155,9 +158,9 @@ class Decoder(_Layer):
         return self.norm("final_norm", x) if self.config.norm_first else x
 
     @nn.compact
-    def __call__(self, tokens: Int[Array, "batch time"]) -> Stream:
-        config, positions = self.config, jnp.arange(tokens.shape[1])[None]
-        x = self.embed(tokens, positions)
+    def __call__(self, tokens: Int[Array, "batch time"], packing: Packing | None = None) -> Stream:
+        config, positions = self.config, packing.positions if packing else jnp.arange(tokens.shape[1])[None]
+        x = drop(self.embed(tokens, positions), packing.dropout if packing else None, 0)
         block = Block
         if self.remat != "none":
             block = nn.remat(Block, policy=_REMAT_POLICIES[self.remat], prevent_cse=self.unroll)
@@ -165,12 +168,12 @@ class Decoder(_Layer):
             block,
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=(nn.broadcast, 0),
+            in_axes=(nn.broadcast, 0, nn.broadcast),
             unroll=config.layers if self.unroll and not self.is_initializing() else 1,
             metadata_params={nn.PARTITION_NAME: "layer"},
             check_constancy_invariants=False,
         )(config, self.backend, name="blocks")
-        x, _ = blocks(x, positions, jnp.arange(config.layers))
+        x, _ = blocks(x, positions, jnp.arange(config.layers), packing)
         return self.finish(x)
 
 
@@ -197,9 +200,9 @@ class Model:
         boxes = jax.eval_shape(lambda: self._init_with_axes(jax.random.key(0)))
         return {name: (box.value.shape, box.names) for name, box in boxes.items()}
 
-    def hidden(self, params: Params, tokens: Int[Array, "batch time"]) -> Stream:
-        """The states that the output head reads."""
-        return self._decoder.apply({"params": unflatten_dict(params, sep=".")}, tokens)  # type: ignore[return-value]
+    def hidden(self, params: Params, tokens: Int[Array, "batch time"], packing: Packing | None = None) -> Stream:
+        """The states that the output head reads. Without `packing`, a row is one sequence."""
+        return self._decoder.apply({"params": unflatten_dict(params, sep=".")}, tokens, packing)  # type: ignore[return-value]
 
     def for_compute(self, params: Params) -> Params:
         """With the blocks' matrices rounded to the working precision, which need happen only once a step."""
@@ -224,7 +227,7 @@ class Model:
     ) -> tuple[Stream, Cache]:
         """Also gives the new tokens' keys and values. Which of them to keep, and where, is up to the caller."""
         block = Block(self.config, self.backend, transposed=True)
-        return block.apply({"params": layer}, x, positions, index, past)  # type: ignore[return-value]
+        return block.apply({"params": layer}, x, positions, index, None, past)  # type: ignore[return-value]
 
     def logits(self, params: Params, x: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
         """In float32, from the last block's output."""

@@ -56,6 +56,7 @@ class Job:
     peak_rate: float  # tokens a second at an MFU of 100%
     kept_steps: Collection[int] = ()  # saved, and never pruned
     origin: Origin | None = None  # where to start, in place of `init`
+    ends_with_optimizer: bool = True  # without it, the last checkpoint is a third of the size, and no Loop opens it
 
 
 class Diverged(Exception):
@@ -155,7 +156,8 @@ class Loop:
 
     def _save(self) -> None:
         self.flush()  # first, so that no checkpoint is ahead of the metrics
-        self.saver.save(self.step, self.state)
+        is_whole = self.job.ends_with_optimizer or self.step < self.job.schedule.steps
+        self.saver.save(self.step, self.state if is_whole else self.state._replace(optimizer={}))
         self._saved_at = time.monotonic()
 
     def train(self) -> None:

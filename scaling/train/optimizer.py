@@ -52,7 +52,7 @@ class Optimizer:
             return "vector_rate"
         if "layer" in axes:
             return "rate"
-        return "head_rate" if parameter == "head" else "embedding_rate"
+        return "head_rate" if parameter.endswith("head") else "embedding_rate"
 
     def method_of(self, parameter: str) -> str:
         return "muon" if self.name == "muon" and self.rate_of(parameter) == "rate" else "adam"

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from scaling.config import UNSCORED
-from scaling.mesh import AXES, AnyMesh, sharding
+from scaling.mesh import AXES, AnyMesh, Axes, sharding
 from scaling.model import Model, Params, summed_loss, token_losses
 from scaling.train.optimizer import Optimizer
 
@@ -26,16 +27,44 @@ Batch = Int[Array, "micro_batches rows 2 time"]
 BATCH_AXES = (None, "batch", None, None)
 
 
+class Objective(Protocol):
+    """What a trainer minimizes. Its batch is any tree of arrays whose first axis is the micro-batches."""
+
+    def layout(self, model: Model) -> dict[str, tuple[tuple[int, ...], Axes]]:
+        """The model's parameters, and any of its own."""
+
+    def share_of(self, model: Model, batch: Any) -> Callable[[Params, Any], Float[Array, ""]]:
+        """A function of the parameters and one micro-batch, whose values add up to the whole batch's loss."""
+
+
+@dataclass(frozen=True)
+class NextToken:
+    """The mean loss over the whole batch's scored tokens, however they fall into micro-batches."""
+
+    def layout(self, model: Model) -> dict[str, tuple[tuple[int, ...], Axes]]:
+        return model.layout
+
+    def share_of(self, model: Model, batch: Batch) -> Callable[[Params, Any], Float[Array, ""]]:
+        scored = jnp.maximum(1, (batch[:, :, 1] != UNSCORED).sum())
+
+        def share(params: Params, rows: Int[Array, "rows 2 time"]) -> Float[Array, ""]:
+            return summed_loss(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend) / scored
+
+        return share
+
+
 class Trainer:
-    def __init__(self, model: Model, optimizer: str, mesh: AnyMesh) -> None:
-        self.model, self.mesh = model, mesh
-        self.optimizer = Optimizer(optimizer, {name: axes for name, (_, axes) in model.layout.items()}, model.backend)
+    def __init__(self, model: Model, optimizer: str, mesh: AnyMesh, objective: Objective | None = None) -> None:
+        self.model, self.mesh, self.objective = model, mesh, objective or NextToken()
+        self._layout = layout = self.objective.layout(model)
+        self.optimizer = Optimizer(optimizer, {name: axes for name, (_, axes) in layout.items()}, model.backend)
         self._replicated = sharding([], [], mesh)
-        params: Any = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (shape, _) in model.layout.items()}
+        params: Any = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (shape, _) in layout.items()}
         shapes = State(params, jax.eval_shape(self.optimizer.init, params))
         self.abstract_state: State = jax.tree.map_with_path(self._with_sharding, shapes)
         self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self.init = self._compile(self._init, out_shardings=self._shardings)
+        self.start = self._compile(self._start, out_shardings=self._shardings, static_argnums=0)
         self.step = self._compile(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
         self.gradients = self._compile(self._gradients, out_shardings=self._replicated)  # for checks
         self.score = self._compile(self._score, out_shardings=self._replicated)
@@ -43,7 +72,7 @@ class Trainer:
 
     def _with_sharding(self, path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """The optimizer's moments are split like the parameter that they are named after."""
-        layout = self.model.layout.get(getattr(path[-1], "key", ""))
+        layout = self._layout.get(getattr(path[-1], "key", ""))
         placed = sharding(layout[1], leaf.shape, self.mesh) if layout else self._replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
 
@@ -56,24 +85,23 @@ class Trainer:
         return jax.jit(on_mesh, compiler_options=self.model.backend.compiler_options, **options)
 
     def _init(self, seed: Int[Array, ""]) -> State:
-        params = self.model.init(jax.random.key(seed))
+        return self._start(lambda model: model.init(jax.random.key(seed)))
+
+    def _start(self, make: Callable[..., Params], *arguments: Any) -> State:
+        """The state before the first step, with the parameters `make(model, *arguments)`."""
+        params = make(self.model, *arguments)
         return State(params, self.optimizer.init(params))
 
-    def _gradients(self, params: Params, batch: Batch) -> tuple[Float[Array, ""], Params]:
-        """The mean loss over the whole batch's scored tokens, however they fall into micro-batches."""
-        model, rounded = self.model, self.model.for_compute(params)
-        scored = jnp.maximum(1, (batch[:, :, 1] != UNSCORED).sum())
+    def _gradients(self, params: Params, batch: Any) -> tuple[Float[Array, ""], Params]:
+        rounded, share = self.model.for_compute(params), self.objective.share_of(self.model, batch)
 
-        def share(params: Params, rows: Int[Array, "rows 2 time"]) -> Float[Array, ""]:
-            return summed_loss(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend) / scored
-
-        def accumulate(total: tuple[Array, Params], rows: Array) -> tuple[tuple[Array, Params], None]:
+        def accumulate(total: tuple[Array, Params], rows: Any) -> tuple[tuple[Array, Params], None]:
             loss, gradients = jax.tree.map(jnp.add, total, jax.value_and_grad(share)(rounded, rows))
             return (loss, jax.lax.with_sharding_constraint(gradients, self._shardings.params)), None
 
         return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch)[0]
 
-    def _step(self, state: State, batch: Batch, hyperparameters: Array, requests: Array) -> tuple[State, Array]:
+    def _step(self, state: State, batch: Any, hyperparameters: Array, requests: Array) -> tuple[State, Array]:
         """Gives the next state, and one array of the loss, the gradient norm and the highest of the hosts' requests."""
         loss, gradients = self._gradients(state.params, batch)
         params, optimizer, norm = self.optimizer.update(state.params, gradients, state.optimizer, hyperparameters)

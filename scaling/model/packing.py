@@ -1,0 +1,40 @@
+"""Rows that hold several sequences side by side, and dropout that does not depend on where a sequence lies."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+
+def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+class Dropout(NamedTuple):
+    """Each token brings its own seed, so the masks are the same however the batch is packed, split or sharded."""
+
+    rate: float | Float[Array, ""]
+    seeds: UInt32[Array, "batch time"]
+
+    def at(self, site: int | Int[Array, ""]) -> "Dropout":
+        return self._replace(seeds=_scramble(self.seeds + jnp.uint32(site)))
+
+    def scale(self, x: Array, draws: UInt32[Array, "..."]) -> Array:
+        """`draws` has a number for each entry of `x`: its token's seed, plus an offset of the entry's own."""
+        kept = (_scramble(draws) >> 8).astype(jnp.float32) >= self.rate * 2**24
+        return jnp.where(kept, x / (1 - self.rate), 0).astype(x.dtype)
+
+
+def drop(x: Float[Array, "batch time features"], dropout: Dropout | None, site: int) -> Array:
+    if dropout is None:
+        return x
+    return dropout.scale(x, dropout.at(site).seeds[..., None] + jnp.arange(x.shape[-1], dtype=jnp.uint32))
+
+
+class Packing(NamedTuple):
+    positions: Int[Array, "batch time"]  # from 0 in each sequence, so also how far back a token sees
+    dropout: Dropout | None = None

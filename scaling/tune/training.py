@@ -1,0 +1,103 @@
+"""A base model and its examples as a job for the pretraining loop."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from scaling import checkpoint, hosts, signals
+from scaling.accounting import flops_per_token
+from scaling.backend import choose_backend, peak_flops
+from scaling.config import Execution, ModelConfig
+from scaling.inference.runner import abstract_params
+from scaling.inference.stored import StoredModel
+from scaling.layout import choose_layout
+from scaling.mesh import make_mesh
+from scaling.model import Model, Params
+from scaling.records import RunFolder
+from scaling.train.loop import Diverged, Job, Loop
+from scaling.train.setup import this_machine
+from scaling.train.step import State, shared_trainer
+from scaling.tune.batches import Batches, Packed
+from scaling.tune.examples import Encoded
+from scaling.tune.objective import TaskObjective, with_head
+from scaling.tune.placing import machine_for, place
+from scaling.tune.settings import Finetuning
+
+
+def _first_params(model: Model, pretrained: Params | None, seed: Array, draws: Array | None) -> Params:
+    if pretrained is not None:
+        return pretrained if draws is None else with_head(model, pretrained, draws)
+    params = model.init(jax.random.key(seed))
+    # Of these the head alone is new: a fresh model has rows for the new tokens already.
+    return params if draws is None else with_head(model, params, draws) | params
+
+
+def check_ending(losses: Sequence[float], batch: int) -> None:
+    """A rate that is far too high can wreck a model and still leave its loss finite."""
+    count = -(-16 // batch)  # steps with enough examples to tell
+    start, end = np.mean(losses[:count]), np.median(losses[-max(3 * count, len(losses) // 10) :])
+    if len(losses) > count and end > 1.2 * start + 0.2:
+        raise Diverged(f"the training loss rose from {start:.3g} to {end:.3g}")
+
+
+class Training:
+    """What the trials of a fine-tune share: all but the rate."""
+
+    def __init__(
+        self,
+        base: StoredModel,
+        config: ModelConfig,
+        objective: TaskObjective,
+        examples: Sequence[Encoded],
+        settings: Finetuning,
+        execution: Execution,
+    ) -> None:
+        self.base, self.objective, self.settings, self.execution = base, objective, settings, execution
+        machine, mesh = this_machine(settings.precision), execution.mesh
+        shards = max(1, machine.devices // mesh.tensor) if mesh else machine.devices
+        self.batches = Batches(examples, settings.batch, settings.epochs, settings.seed, machine_for(config, shards))
+        as_rows = config.model_copy(update={"context": self.batches.longest_row})
+        self.layout = layout = choose_layout(as_rows, "adamw", self.batches.rows, execution, machine)
+        model = Model(config, choose_backend(settings.precision), layout.remat, layout.unroll)
+        self.trainer = shared_trainer(model, "adamw", make_mesh(layout.mesh), objective)
+
+    def first_state(self) -> State:
+        model, seed, pretrained = self.trainer.model, self.settings.seed, None
+        if not self.settings.from_scratch:
+            layout = Model(self.base.config, model.backend).layout
+            pretrained = self.base.read(abstract_params(layout, self.trainer.mesh))
+        draws = self.objective.draws(model, seed) if self.objective.outputs else None
+        return self.trainer.start(_first_params, pretrained, seed, draws)
+
+    def batch(self, step: int) -> Packed:
+        return place(self.batches.packed(step, self.layout.rows), self.trainer.mesh, self.layout.micro_batches)
+
+    def job(self, title: str, rate: float) -> Job:
+        model, batches = self.trainer.model, self.batches
+        return Job(
+            title=title,
+            trainer=self.trainer,
+            optimizer=self.settings.optimizer(model.config, rate),
+            schedule=self.settings.schedule(batches.steps),
+            init=self.first_state,
+            batch=self.batch,
+            batch_tokens=round(batches.tokens / batches.steps),
+            validate=lambda params: {},
+            diverged_above=4 * math.log(model.config.vocab) * (1 + self.objective.aux_weight),
+            peak_rate=peak_flops(model.backend) / flops_per_token(model.config.model_copy(update={"context": 1})),
+            ends_with_optimizer=False,
+        )
+
+    def run(self, title: str, rate: float, run: RunFolder, claim: int) -> None:
+        """Trains from wherever `run` stands, and leaves it with one checkpoint: the last step's parameters."""
+        steps = self.batches.steps
+        if steps not in dict(hosts.from_leader(lambda: checkpoint.saved(run))):
+            with signals.deferred():
+                Loop(self.job(title, rate), run, claim, self.execution).train()
+                if not hosts.on_all(not signals.stop_requested()):
+                    raise signals.interruption()
+        hosts.from_leader(lambda: checkpoint.prune(run, steps, 1, lambda step: False))
+        check_ending([row["loss"] for row in hosts.from_leader(run.metrics)], self.settings.batch)
