@@ -130,7 +130,9 @@ def choose_schedule(recipe: Recipe, model: ModelConfig, steps: int, trunk_steps:
         raise InputError(
             f"{'`branched`' if branched else 'train.cooldown'} goes with `schedule: cooldown`, not with `cosine`"
         )
-    warmup_steps = round((trunk_steps or steps) * _given(recipe.warmup, 0.01 if muon else 0.05))
+    length = trunk_steps or steps
+    # Adam stalls for good after too short a warm-up, however short the run.
+    warmup_steps = round(length * _given(recipe.warmup, 0.01 if muon else min(0.25, max(0.05, 200 / length))))
     cooldown = 1.0 if decay == "cosine" else _given(recipe.cooldown, 0.2 if branched else 0.6)
     if branched and warmup_steps > steps * (1 - cooldown):
         warmup_steps = round(steps * (1 - cooldown))  # too short for the trunk, so it is trained alone

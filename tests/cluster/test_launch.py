@@ -135,6 +135,21 @@ def test_launching_again_submits_only_what_is_not_live(tmp_path, engine, kind):
     assert (json.loads(engine.read_text()), [row["reason"] for row in api.status(out)]) == ({}, ["cancelled"] * 3)
 
 
+def test_a_trunk_stays_in_one_job_which_then_scores_its_runs(tmp_path, engine):
+    changes = {"branched": True, "tokens": [2560, 5120], "compare": {"tasks": "continuation", "limit": 8}}
+    study, out = write_study(tmp_path, **changes), tmp_path / "out"
+    on = profile(tmp_path, "jobset", job_hours=1e-9)
+    (name,) = api.launch(study, out, on=on)
+    assert [row["state"] for row in api.status(out)] == ["queued"] * 3
+    for process in list(start_job("jobset", json.loads(engine.read_text())[name], tmp_path / "job")):
+        finish(process)
+    assert "zero-shot" in (out / "tasks.csv").read_text()
+    assert api.launch(study, out, on=on) == []
+    # Units whose runs have ended are jobs of their own.
+    engine.write_text("{}")
+    assert len(api.launch(study, out, on=on, settings={"compare.runs": "all"})) == 2
+
+
 def test_jobs_can_prepare_the_corpus(tmp_path, engine):
     study, out = write_study(tmp_path), tmp_path / "out"
     names = api.launch(study, out, on=profile(tmp_path, "jobset"), prepare_jobs=2)

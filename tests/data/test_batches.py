@@ -93,3 +93,11 @@ def test_validation_scores_each_token_once_by_a_bigram_oracle(tmp_path, lengths,
     nats = [cost[before, token] for shard in shards for before, token in itertools.pairwise(shard) if token]
     assert (found["tokens"], found["loss"]) == (len(nats), pytest.approx(np.mean(nats)))
     assert found["bits_per_byte"] == pytest.approx(sum(nats) / math.log(2) / (7 * sum(lengths)))
+
+
+def test_unique_tokens_repeat_the_start_of_the_first_epoch_in_new_orders(tmp_path):
+    store = store_of(tmp_path, [np.arange(4 * 200 + 1)])
+    fresh = TrainingRows(store, None, 4, 0).read(np.arange(30))[:, 0, 0]
+    epochs = TrainingRows(store, None, 4, 0, unique_tokens=120).read(np.arange(90))[:, 0, 0].reshape(3, 30)
+    assert epochs[0].tolist() == fresh.tolist() and len(set(map(tuple, epochs))) == 3
+    assert all(sorted(epoch) == sorted(fresh) for epoch in epochs)

@@ -1,0 +1,80 @@
+"""The time that the default recipe takes to reach the held-out loss of GPT-2 with AdamW in compiled PyTorch.
+
+Both sides have the same depth, width, tokens and precision. The peer trains once at each of its rates, and its best loss
+is the goal. We then train runs of growing length, each from the start, and time the first that reaches the goal.
+Compiling and validating are left out of both times.
+
+    python benchmarks/recipe.py CORPUS --peer PYTHON_WITH_TORCH
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from scaling import api
+from scaling.accounting import count_parameters
+from scaling.backend import choose_backend
+from scaling.data.batches import TrainingRows, ValidationRows
+from scaling.data.store import TokenStore
+from scaling.shapes import build_model
+from scaling.study.folder import StudyFolder
+
+CONTEXT, VOCAB = 64, 512
+# Layers, width, the peer's tokens, its sequences a step, and its rates. Smaller batches than our rule's suit it better.
+SIZES = [(2, 32, 1_000_000, 8, (3e-3, 6e-3, 1.2e-2)), (3, 96, 2_000_000, 16, (1.5e-3, 3e-3, 6e-3))]
+
+
+def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
+    layers, width, tokens, batch, rates = size
+    (study := work / "study.yaml").write_text(
+        f"data: {{tokenizer: {{vocab: {VOCAB}, sample_bytes: 4M}}, held_out_bytes: 400K}}\n"
+        f"model: {{context: {CONTEXT}, layers: {layers}, width: {width}}}"
+    )
+    folder, lengths = StudyFolder(str(work / str(width))), [round(tokens / 2 ** (n / 2)) for n in range(10, -1, -1)]
+    given = {"corpus": [corpus], "settings": {"tokens": lengths}}
+    api.prepare(study, folder.path, **given)
+    runs = folder.read().runs
+    store = TokenStore.open(folder.tokens(runs[0].spec.data))
+    held_out = ValidationRows(store, store.validation["held_out"], CONTEXT)
+    train = TrainingRows(store, None, CONTEXT, 0).read(np.arange(tokens // CONTEXT // batch * batch))
+    np.savez(
+        work / "rows.npz", train=train.reshape(-1, batch, 2, CONTEXT), held_out=held_out.read(np.arange(held_out.rows))
+    )
+
+    model, backend = (
+        build_model("gpt2", layers=layers, width=width, context=CONTEXT, vocab=VOCAB),
+        choose_backend("auto"),
+    )
+    settings = model.model_dump() | {"rows": str(work / "rows.npz"), "rates": rates, "precision": backend.precision}
+    settings["device"] = "cuda" if backend.platform == "gpu" else "cpu"
+    command = [python, str(Path(__file__).with_name("recipe_peer.py")), json.dumps(settings)]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    print(
+        f"{layers} layers, width {width} ({count_parameters(model).total:,} parameters as GPT-2), {backend.precision}"
+    )
+    for rate, (loss, seconds) in zip(rates, found, strict=True):
+        print(f"  PyTorch, rate {rate:g}: loss {loss:.4f} after {tokens:,} tokens, in {seconds:.1f} s")
+    goal, peer_seconds = min(loss for loss, _ in found), min(seconds for _, seconds in found)
+    for run in runs:
+        api.train(study, folder.path, runs=[run.id], **given)
+        if (loss := folder.loss(run.id)) <= goal:
+            seconds = run.spec.tokens / folder.run(run.id).result()["tokens_per_second"]
+            print(f"  scaling: loss {loss:.4f} after {run.spec.tokens:,} tokens, in {seconds:.1f} s")
+            print(f"  {peer_seconds / seconds:.1f}× sooner", flush=True)
+            return
+    print(f"  scaling: only {loss:.4f} after as many tokens")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpus")
+    parser.add_argument("--peer", default=sys.executable)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        for each in SIZES:
+            compare(arguments.corpus, arguments.peer, Path(temporary), each)

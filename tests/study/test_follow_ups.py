@@ -1,0 +1,63 @@
+"""Bracketing and forecasts, on runs whose losses come from a known law instead of from training."""
+
+import json
+
+import pytest
+
+import scaling
+from scaling import api, provenance
+from scaling.accounting import count_parameters
+from scaling.study import worker
+from tests.support import write_study
+
+STUDY = {"tokens": None, "sizes": None, "budgets": [1e10, 3e10, 1e11, 3e11], "sizes_per_budget": 4}
+DATA = {"sources": "corpus.jsonl", "tokenizer": {"vocab": 300}, "max_epochs": 1e6}
+
+
+def law(params, tokens):
+    return 1.8 + 40 / params**0.35 + 60 / tokens**0.35
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    order = []
+
+    def by_law(spec, store, run, *_):
+        order.append(spec)
+        run.describe(spec, store.digest, provenance.code_digests())
+        scores = {"loss": law(count_parameters(spec.model).total, spec.tokens), "bits_per_byte": 1.0}
+        result = {"status": "done", "validation": {"held_out": scores}, "seconds": 0}
+        run.finish(result | {"hardware": "none", "precision": "float32", "software": {}})
+        return result
+
+    monkeypatch.setattr(worker, "pretrain", by_law)
+    monkeypatch.setattr("scaling.study.results.write_report", lambda *_, **__: "")
+    return order
+
+
+@pytest.mark.parametrize("guess", [2, 40])
+def test_a_minimum_at_the_edge_gets_bracketed_within_the_stated_budget(tmp_path, trained, guess):
+    study = write_study(tmp_path, **STUDY, data=DATA, tokens_per_param=guess**2 / 8, bracket=4)
+    plan, table = api.describe_plan(study), scaling.sweep(study, tmp_path / "out").runs
+    added = table[table["added"].notna()]
+    assert 0 < added["flops"].sum() <= 1.02 * plan["bracket_flops"]
+    for _, curve in table.sort_values("params").groupby("budget"):
+        assert 0 < curve["loss"].argmin() < len(curve) - 1
+        # No size was added once the minimum was inside.
+        assert curve["added"].isna().all() or curve["loss"].argmin() in (1, len(curve) - 2)
+    assert scaling.sweep(study, tmp_path / "out").runs.equals(table) and len(trained) == len(table)
+    assert "added" not in scaling.sweep(study, tmp_path / "out", settings={"bracket": 0}).runs
+
+
+def test_a_forecast_is_stored_before_its_run_and_never_changes(tmp_path, trained, monkeypatch):
+    study = write_study(tmp_path, **STUDY, data=DATA, tokens_per_param=5, confirm=3e12)
+    api.prepare(study, tmp_path / "out")
+    assert not (tmp_path / "out/forecasts").exists()
+    table = scaling.sweep(study, tmp_path / "out").runs
+    (record,), target = (tmp_path / "out/forecasts").iterdir(), table.iloc[-1]
+    made = json.loads(record.read_text())
+    assert (trained[-1].id, made["fit"]["runs"] + len(made["fit"]["left_out"])) == (target["run"], len(table) - 1)
+    assert target["flops"] == pytest.approx(3e12, rel=0.01)
+    assert target["forecast"] == made["loss"] == pytest.approx(law(target["params"], target["tokens"]), rel=1e-3)
+    monkeypatch.setattr("scaling.laws.fit", None)
+    assert scaling.sweep(study, tmp_path / "out").runs.equals(table)
