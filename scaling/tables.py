@@ -74,6 +74,17 @@ class Table:
         mark = max(marks)
         return pd.Series([reading[mark] for reading in readings.values()], index=cells.index, dtype=float)
 
+    def labels(self, column: str, rows: pd.Index | None = None) -> pd.Series:
+        """The column as text, none missing. Labels that differ only in case, or as 1 and 1.0 do, become the first."""
+        spellings: dict[str, str] = {}
+        labels = {}
+        for row, cell in (self.cells[column] if rows is None else self.cells.loc[rows, column]).items():
+            if cell is None:
+                raise self.error(row, column, "the value is missing")
+            text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # the apostrophe is write_csv's
+            labels[row] = spellings.setdefault(fold(text), text)
+        return pd.Series(labels, dtype=object)
+
     @cached_property
     def _decimal_marks(self) -> set[str]:
         marks: set[str] = set()

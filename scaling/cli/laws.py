@@ -50,6 +50,12 @@ def fit(
     target_loss: Annotated[float | None, _option("Or size the cheapest run that reaches this loss.", "LOSS")] = None,
     serve: Annotated[str | None, _option("Count the cost of serving this many tokens.", "TOKENS")] = None,
     unique_tokens: Annotated[str | None, _option("With --law repeated: the data that there is.", "TOKENS")] = None,
+    compare: Annotated[
+        str | None, _option("Fit no law: compare the variants that this column names.", "HEADER")
+    ] = None,
+    baseline: Annotated[
+        str | None, _option("With --compare: the variant to beat; by default the first.", "NAME")
+    ] = None,
     column: Annotated[list[str] | None, _option("Name a column, as in loss=val/c4.", "QUANTITY=HEADER")] = None,
     where: Annotated[list[str] | None, _option("Use only these rows, as in dataset=c4.", "HEADER=VALUE")] = None,
     params: Annotated[str | None, _option("Count parameters as total, nonembed or with_head.", "COUNT")] = None,
@@ -62,10 +68,31 @@ def fit(
     perplexity: Annotated[bool, typer.Option("--perplexity", help="Draw perplexity in place of loss.")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Fit a scaling law to a table of runs, and forecast or size a larger run."""
+    """Fit a scaling law to a table of runs, and forecast or size a larger run. Or compare its variants."""
     from scaling import laws
     from scaling.laws import summary
     from scaling.laws.digits import number
+
+    title = os.path.basename(table.rstrip("/"))
+    reading: dict[str, Any] = {"columns": _pairs("--column", column), "where": _pairs("--where", where), "flops": flops}
+    if compare is not None:
+        of_laws = (law, predict, budget, chips, hours, target_loss, serve, unique_tokens, params, objective, weights)
+        if perplexity or any(option is not None for option in of_laws):
+            raise InputError(
+                "--compare fits no law, and goes with --baseline, --column, --where, --flops, --out and --json"
+            )
+        ablation = laws.compare(table, by=compare, baseline=baseline, **reading)
+        if out is not None:
+            from scaling.report import write_ablation
+
+            write_ablation(out, ablation, title=title)
+        if json:
+            print_json(ablation.to_dict())
+        else:
+            print(summary.describe_ablation(ablation), *summary.describe_left_out(ablation.left_out), sep="\n")
+        return
+    if baseline is not None:
+        raise InputError("--baseline goes with --compare")
 
     questions = sum(question is not None for question in (budget, chips, target_loss))
     if questions > 1 or (chips is None) != (hours is None):
@@ -80,16 +107,7 @@ def fit(
     unique = None if unique_tokens is None else _number("--unique-tokens", unique_tokens)
 
     fitted = laws.fit(
-        table,
-        law,
-        columns=_pairs("--column", column),
-        where=_pairs("--where", where),
-        params=params,
-        flops=flops,
-        objective=objective,
-        weights=weights,
-        samples=samples,
-        seed=seed,
+        table, law, params=params, objective=objective, weights=weights, samples=samples, seed=seed, **reading
     )
     predictions = None if predict is None else fitted.predict(predict)
     run = None
@@ -100,7 +118,6 @@ def fit(
     if out is not None:
         from scaling.report import write_fit
 
-        title = os.path.basename(table.rstrip("/"))
         write_fit(out, fitted, title=title, recommended=[run] if run else [], perplexity=perplexity)
 
     if json:
@@ -119,7 +136,7 @@ def fit(
 
 
 def reproduce(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="chinchilla, llama3 or steplaw.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="chinchilla, gpt3, llama3 or steplaw.")],
     out: Annotated[str, _option("Write report.html, fits.json and figures/ here.", "DIR")],
     data: Annotated[str | None, _option("Use this copy of the table, and download nothing.", "FILE")] = None,
     mirror: Annotated[str | None, _option("Download from here in place of GitHub's raw files.", "URL")] = None,

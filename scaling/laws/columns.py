@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import pandas as pd
+
 from scaling.errors import InputError
 from scaling.tables import Table, fold
 
@@ -41,8 +43,21 @@ NAMES = {
     "error": ("error err taskerror errorrate",),
     "accuracy": ("accuracy acc score",),
     "step": ("step",),
+    "seed": ("seed randomseed",),
     "status": ("status state",),
     "run": ("run", "runname", "runid", "name", "model", "expname", "id"),
+}
+SCORE_NAMES = {
+    "model": ("model modelname", "run name"),
+    "task": ("task taskname", "benchmark dataset"),
+    "setting": ("setting",),
+    "metric": ("metric",),
+    "note": ("note",),
+    "value": ("value", "score result"),
+    "stderr": ("stderr standarderror se",),
+    "shots": ("shots nshots numshots numfewshot",),
+    "chance": ("chance",),
+    **{name: NAMES[name] for name in ("step", "params", "tokens", "flops", "loss")},
 }
 _UNITS = {
     **dict.fromkeys(("k", "thousands"), 1e3),
@@ -65,7 +80,7 @@ def _squash(text: str) -> str:
     return re.sub(r"[^\w%]|_", "", fold(text))
 
 
-_KNOWN = {name for groups in NAMES.values() for group in groups for name in group.split()}
+_KNOWN = {name for groups in (*NAMES.values(), *SCORE_NAMES.values()) for group in groups for name in group.split()}
 
 
 def _split_unit(header: str) -> tuple[str, float]:
@@ -105,20 +120,30 @@ def listing(table: Table) -> str:
     return ", ".join(f"{header!r:.40}" for header in table.cells.columns[:30])
 
 
-def find(table: Table, quantity: str, mapping: Mapping[str, str]) -> Column | None:
+def find(
+    table: Table, quantity: str, mapping: Mapping[str, str], names: Mapping[str, tuple[str, ...]] = NAMES
+) -> Column | None:
     if quantity in mapping:
         header = mapping[quantity]
         return Column(named(table, header), _split_unit(header)[1]) if header else None
     taken = {fold(header) for header in mapping.values()}
     free = {header: _split_unit(header) for header in table.cells if is_known(header) and fold(header) not in taken}
-    for group in NAMES[quantity]:
+    for group in names[quantity]:
         found = [Column(header, unit) for header, (name, unit) in free.items() if name in group.split()]
         if len(found) > 1:
             first, second = found[0].header, found[1].header
-            raise InputError(
-                f"{table.name}: both {first!r} and {second!r} could be the {quantity}; "
-                f"choose with --column '{quantity}={first}'"
-            )
+            remedy = f"choose with --column '{quantity}={first}'" if names is NAMES else "rename one"
+            raise InputError(f"{table.name}: both {first!r} and {second!r} could be the {quantity}; {remedy}")
         if found:
             return found[0]
     return None
+
+
+def numbers(table: Table, column: Column, rows: pd.Index) -> pd.Series:
+    values = table.numbers(column.header, rows)
+    if column.unit == 1:
+        return values
+    # 70M under "Params (M)" says its unit twice.
+    return values * [
+        1 if fold(cell)[-1:] in set("kmbgt%") else column.unit for cell in table.cells.loc[rows, column.header]
+    ]

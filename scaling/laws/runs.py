@@ -26,6 +26,7 @@ _UNFINISHED = _FAILED | {"fail", "error", "pending", "running", "queued", "stopp
 _UNFINISHED |= {"preempted", "timeout", "aborted", "incomplete"}
 _SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}
 _GROUPS = {"dataset", "corpus", "data", "tokenizer", "experiment", "variant", "optimizer", "condition", "architecture"}
+_TOKENIZERS = {"tokenizer", "tokeniser", "vocab", "vocab_size", "vocab size", "vocabulary"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Reading:
     where: Mapping[str, str] = field(default_factory=dict)  # header -> value
     params: str | None = None
     flops: str | None = None
+    by: str | None = None  # the header that names each run's variant, where variants are to be compared
 
     def __post_init__(self) -> None:
         for option, value, choices in (("params", self.params, PARAM_COUNTS), ("flops", self.flops, FLOP_COUNTS)):
@@ -51,6 +53,12 @@ class Runs:
     origins: dict[str, str]  # quantity -> the header or formula that it came from
     count: str  # of parameters: a key of PARAM_COUNTS
     loss_is_nats: bool  # a token, so that it has a perplexity
+    variants: pd.Series  # of the rows that were asked for, finished or not. Empty without `Reading.by`
+
+    def listing(self, *reasons: pd.Series) -> pd.DataFrame:
+        """The row, run and reason of all that was left out, in reading and for these further reasons."""
+        why = pd.concat([self.left_out, *reasons]).sort_index()
+        return pd.DataFrame({"row": why.index, "run": self.names[why.index].array, "reason": why.array})
 
 
 @dataclass(eq=False)
@@ -68,11 +76,7 @@ class _Reader:
         return None, None
 
     def values(self, column: Column, above: float = 0, below: float = math.inf, required: bool = True) -> pd.Series:
-        values = self.table.numbers(column.header, self.rows)
-        if column.unit != 1:
-            # 70M under "Params (M)" says its unit twice.
-            cells = self.table.cells.loc[self.rows, column.header]
-            values = values * [1 if fold(cell)[-1:] in set("kmbgt%") else column.unit for cell in cells]
+        values = columns.numbers(self.table, column, self.rows)
         for row in values.index[~values.between(above, below, inclusive="neither") & (values.notna() | required)]:
             if math.isnan(values[row]):
                 problem = "the value is missing; fill it in, or mark the run as failed in a 'status' column"
@@ -109,12 +113,16 @@ def _open(source: Source, mapping: Mapping[str, str]) -> Table:
 def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs:
     mapping = columns.canonical(reading.mapping)
     table = _open(source, mapping)
-    left_out = _set_aside(table, mapping, reading.where)
+    unwanted, unfinished = _set_aside(table, mapping, reading.where)
+    left_out = pd.concat([unwanted, unfinished]).sort_index()
     reader = _Reader(table, mapping, table.cells.index.difference(left_out.index))
     frame = pd.DataFrame(index=reader.rows)
 
     count = _read_sizes(reader, frame, reading)
-    loss = reader.read(frame, "loss", *_LOSSES)
+    variants = pd.Series(dtype=object)
+    if reading.by:
+        variants = table.labels(columns.named(table, reading.by), table.cells.index.difference(unwanted.index))
+    loss = reader.read(frame, "loss", *(_comparable_losses(reader) if reading.by else _LOSSES))
     if loss == "perplexity" or re.search(r"(?<![a-z])ppl|perplexity", fold(reader.origins.get("loss"))):
         frame["loss"] = np.log(reader.values(Column(reader.origins["loss"]), above=1))
         reader.origins["loss"] = f"log({reader.origins['loss']})"
@@ -124,13 +132,32 @@ def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs
         reader.read(frame, name, name, required=name in needed or (name == "batch" and "learning_rate" in needed))
     _read_unique_tokens(reader, frame, required="unique_tokens" in needed)
     reader.require(frame, needed)
-    _refuse_mixtures(table, frame)
+    if reading.by:
+        frame["variant"] = variants[frame.index]
+        if seed := columns.find(table, "seed", mapping):
+            frame["seed"] = table.labels(seed.header, frame.index)
+    for _, group in frame.groupby("variant") if reading.by else [(None, frame)]:
+        _refuse_mixtures(table, group)
 
     names = pd.Series([f"row {row}" for row in table.cells.index], index=table.cells.index, dtype=object)
     if label := columns.find(table, "run", mapping):
         names = table.cells[label.header].where(table.cells[label.header].notna(), names).map(str)
     in_bits = loss == "bits_per_byte" or any(word in fold(reader.origins.get("loss")) for word in ("bpb", "bits"))
-    return Runs(frame.assign(run=names[frame.index]), names, left_out, reader.origins, count, not in_bits)
+    return Runs(frame.assign(run=names[frame.index]), names, left_out, reader.origins, count, not in_bits, variants)
+
+
+def _comparable_losses(reader: _Reader) -> tuple[str, ...]:
+    """A loss a token means something else under each tokenizer."""
+    for header in reader.table.cells:
+        if fold(header) in _TOKENIZERS and reader.table.cells.loc[reader.rows, header].map(fold).nunique() > 1:
+            if reader.first("bits_per_byte")[1] and not reader.mapping.keys() & {"loss", "perplexity", "train_loss"}:
+                return ("bits_per_byte",)
+            if not re.search("bpb|bits", fold(reader.mapping.get("loss"))):
+                raise InputError(
+                    f"{reader.table.name}: the runs differ in {header!r}, so only their bits a byte compare. "
+                    "Name that column with --column 'bits_per_byte=HEADER'"
+                )
+    return _LOSSES
 
 
 def read_queries(source: Source, reading: Reading, fitted: Runs, needed: Collection[str]) -> pd.DataFrame:
@@ -182,8 +209,8 @@ def _read_unique_tokens(reader: _Reader, frame: pd.DataFrame, required: bool) ->
         frame["unique_tokens"] = frame["tokens"] / frame["unique_tokens"]
 
 
-def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str]) -> pd.Series:
-    """The rows that are not finished runs, or that the user did not ask for, with the reason for each."""
+def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str]) -> tuple[pd.Series, pd.Series]:
+    """The rows that the user did not ask for, then the unfinished runs, with the reason for each."""
     words = table.cells.map(lambda cell: fold(cell).rstrip("."))
     reasons: dict[int, str] = {}
 
@@ -199,6 +226,7 @@ def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str
             raise InputError(f"{table.name}: no row has {header} = {wanted!r}; it has {', '.join(own.unique()[:20])}")
         mark(~matches, f"its {header} is not {wanted}")
     mark(words.iloc[:, 0].isin(_SUMMARIES), "it sums up other rows")
+    unwanted = list(reasons)
     for header in words:
         if fold(header) in _FAILED:
             mark(~words[header].map(is_missing) & ~words[header].isin({"0", "0.0", "false", "no", "n"}), fold(header))
@@ -210,7 +238,8 @@ def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str
                 reasons.setdefault(row, word)
             elif word not in _FINISHED and not is_missing(word) and row not in reasons:
                 raise table.error(row, status.header, f"is {word!r:.60} a finished run? Write 'done' or 'failed'")
-    return pd.Series(reasons, dtype=object).sort_index()
+    found = pd.Series(reasons, dtype=object)
+    return found.loc[unwanted], found.drop(unwanted)
 
 
 def _refuse_mixtures(table: Table, frame: pd.DataFrame) -> None:
@@ -219,10 +248,13 @@ def _refuse_mixtures(table: Table, frame: pd.DataFrame) -> None:
         if fold(header) in _GROUPS:
             groups = table.cells.loc[frame.index, header].map(fold)
             # "small", "base" and "large" name sizes, not experiments.
-            sizes = frame[frame.columns.intersection(_SIZES)].groupby(groups)
-            if 1 < groups.nunique() <= len(groups) / 3 and not (sizes.max() < 1.1 * sizes.min()).all().any():
+            sizes = frame[frame.columns.intersection(_SIZES)]
+            own = sizes.groupby(groups)
+            names_sizes = ((own.max() < 1.1 * own.min()).all() & (sizes.max() > 1.1 * sizes.min())).any()
+            mixed = groups.nunique() <= len(groups) / 3 and not names_sizes
+            if groups.nunique() > 1 and (mixed or fold(header) == "tokenizer"):
                 raise InputError(
                     f"{table.name} mixes runs of {groups.nunique()} kinds in column {header!r} "
                     f"({', '.join(groups.unique()[:12])}). Fit one with --where '{header}={groups.iloc[0]}', "
-                    "or remove the column if they do belong to one law"
+                    f"compare them with --compare {header!r}, or remove the column if they do belong to one law"
                 )

@@ -1,5 +1,8 @@
 """Fits and recommendations in words, for the terminal and the report."""
 
+from collections.abc import Callable
+
+from scaling.laws.ablation import Ablation, Effect, Estimate
 from scaling.laws.allocation import Allocation
 from scaling.laws.digits import number
 from scaling.laws.fitting import Fit, describe_left_out
@@ -87,7 +90,7 @@ def comparison_rows(published: list[dict]) -> list[tuple[str, ...]]:
             row["quantity"],
             number(row["published"], 5),
             number(row["ours"], 5),
-            f"{number(row['low'])} to {number(row['high'])}",
+            f"{number(row['low'])} to {number(row['high'])}" if row["low"] is not None else "",
         )
         for row in published
     ]
@@ -130,3 +133,78 @@ def budget_rows(fit: Fit, runs: list[Allocation]) -> list[list[str]]:
     header = ["FLOPs", *(label for label, _, _ in allocation_rows(fit, runs[0]))]
     cells = ([f"{value} ({ends})" for _, value, ends in allocation_rows(fit, run)] for run in runs)
     return [header, *([number(run.flops, 3), *row] for run, row in zip(runs, cells, strict=True))]
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.2f}" if 0.1 <= value < 100 else number(value, 2)
+
+
+def _change(ratio: float) -> str:
+    return f"{ratio - 1:+.2%}"
+
+
+def _bound(value: float) -> str:
+    return f"at {'least' if value > 1 else 'most'} about {number(value, 2)}"
+
+
+def _estimate(estimate: Estimate, show: Callable[[float], str] = _ratio) -> str:
+    if estimate.low is None or estimate.high is None:
+        return f"{show(estimate.value)} (no interval)"
+    return f"{show(estimate.value)} (90%: {show(estimate.low)} to {show(estimate.high)})"
+
+
+def describe_effect(effect: Effect, baseline: str) -> list[str]:
+    """The verdict, then a sentence for each finding."""
+    verdicts = {
+        "better": f"is better than {baseline}",
+        "worse": f"is worse than {baseline}",
+        "noise": f"differs from {baseline} by no more than noise",
+        "undecided": f"cannot be judged against {baseline} from these runs",
+    }
+    lines = [f"{effect.variant} {verdicts[effect.verdict]}."]
+    if effect.multiplier:
+        span = " to ".join(dict.fromkeys(number(effect.points[i]["flops"] or 0, 2) for i in (0, -1)))
+        lines.append(
+            f"Compute multiplier {_estimate(effect.multiplier)}: the baseline needs that many times the compute for "
+            f"the same loss, on average where the variant spends {span} FLOPs."
+        )
+    elif effect.bound:
+        lines.append(f"Compute multiplier {_bound(effect.bound)}: the two share no loss, so it is not measured.")
+    else:
+        lines.append("A compute multiplier takes runs at several scales, whose losses overlap.")
+    if effect.growth:
+        trend = f"It {effect.trend} with scale" if effect.trend != "unclear" else "No trend with scale stands out"
+        lines.append(f"{trend}: a factor of {_estimate(effect.growth)} for each tenfold of compute.")
+    spent = "equal" if abs(effect.compute_ratio - 1) < 0.02 else f"{_ratio(effect.compute_ratio)} times the"
+    lines.append(f"At {spent} compute, its loss differs by {_estimate(effect.loss_ratio, _change)}.")
+    return lines + effect.notes
+
+
+def effect_rows(ablation: Ablation) -> list[list[str]]:
+    """A header, then a row for each variant."""
+    return [["variant", "verdict", "compute multiplier", "with scale", "loss", "at compute"]] + [
+        [
+            effect.variant,
+            effect.verdict,
+            _estimate(effect.multiplier) if effect.multiplier else _bound(effect.bound) if effect.bound else "",
+            effect.trend or "",
+            _estimate(effect.loss_ratio, _change),
+            f"×{_ratio(effect.compute_ratio)}",
+        ]
+        for effect in ablation.effects
+    ]
+
+
+def describe_comparison(ablation: Ablation) -> list[str]:
+    """What holds for all the variants."""
+    lines = [] if ablation.table.loss_is_nats else ["Losses are compared in bits a byte."]
+    if waiting := [name for name in ablation.table.variants.unique() if name not in ablation.frontiers]:
+        lines.append(f"No finished run: {', '.join(waiting)}.")
+    if len(ablation.effects) > 2:
+        lines.append("Among variants that change nothing, up to one in ten still comes out as better or worse.")
+    return lines
+
+
+def describe_ablation(ablation: Ablation) -> str:
+    effects = ["\n  ".join(describe_effect(effect, ablation.baseline)) for effect in ablation.effects]
+    return "\n".join(effects + describe_comparison(ablation))

@@ -15,8 +15,8 @@ from scaling.laws.digits import number
 from scaling.laws.forecast import Model
 from scaling.laws.summary import COUNT_NAMES
 from scaling.report.plot import FAINT, LAW_COLOUR, MARK_COLOUR, Plot, tick_text
+from scaling.report.sweep import varies
 
-NAMES = ("curves", "isoflop", "frontier", "kaplan", "contours", "law", "grid", "residuals")
 _REACH = 100  # the frontier is drawn to this many times the largest run
 
 
@@ -39,7 +39,7 @@ class Scales:
 
 
 def curves(runs: pd.DataFrame, histories: Mapping[str, pd.DataFrame], scales: Scales) -> Plot | None:
-    sizes = runs.set_index("run")["params"].sort_values()
+    sizes = runs.drop_duplicates("run").set_index("run")["params"].sort_values()
     drawn = {run: histories[run].query("tokens > 0 and 0 < loss < inf") for run in sizes.index if run in histories}
     drawn = {run: history for run, history in drawn.items() if len(history)}
     if not drawn:
@@ -109,10 +109,13 @@ def frontier(fitted: Fit, best: pd.DataFrame, minima: Fit | None, scales: Scales
 
 def kaplan(runs: pd.DataFrame, scales: Scales) -> Plot | None:
     caption = (
-        "Kaplan's three panels: a power law through the runs that no smaller run beats. The laws in tokens and in "
+        "Kaplan's panels: a power law through the runs that no smaller run beats. The laws in tokens and in "
         "parameters describe those alone only if the runs had plenty of the other."
     )
     laws = {column: name for name in ("kaplan-c", "kaplan-d", "kaplan-n") if (column := LAWS[name].inputs[0]) in runs}
+    laws = {column: name for column, name in laws.items() if varies(runs[column])}
+    if not laws:
+        return None
     plot = Plot("kaplan", caption, panels=len(laws))
     for column, name in laws.items():
         axes = plot.panel(scales.label(column), scales.label("loss"))

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jinja2
@@ -11,66 +10,26 @@ import pandas as pd
 
 from scaling import storage
 from scaling.errors import InputError
-from scaling.laws import Allocation, Fit, fit, summary
+from scaling.laws import Ablation, Allocation, Fit, summary
 from scaling.laws.digits import number
-from scaling.laws.runs import Reading, read_runs
+from scaling.laws.runs import Reading, Source, read_runs
 from scaling.laws.selection import is_isoflop_sweep
-from scaling.report import figures
+from scaling.report import figures, score_figures, sweep_figures
+from scaling.report.findings import Findings, of_sweep
 from scaling.report.plot import Plot, style
+from scaling.report.scores import Scores, read_scores
+from scaling.report.sweep import Sweep
+from scaling.tables import write_csv
 from scaling.units import format_count
 
-FITS_VERSION = 1
-_NEXT_STEPS = (10, 100, 1000)  # budgets to recommend a run for, in multiples of the largest run
+FIGURES = (  # in the page's order
+    *("tuning", "multipliers", "effects", "axes", "repeats"),
+    *("curves", "isoflop", "perplexity", "frontier", "kaplan", "contours", "law", "grid", "residuals"),
+    *("scores", "gap", "shots", "companions", "positions", "tasks"),
+)
 _MAX_ROWS_SHOWN = 2000
-_COUNTS = ("params", "params_nonembed", "params_with_head", "tokens", "unique_tokens", "batch_tokens")
-_NOT_SHOWN = ("params_with_head", "flops_6nd", "unique_tokens")  # they stay in results.csv
-
-
-@dataclass
-class Findings:
-    """What a page says."""
-
-    law: Fit | None = None
-    minima: Fit | None = None  # the IsoFLOP fit
-    refusals: dict[str, str] = field(default_factory=dict)  # by the key in fits.json that is null for that reason
-    recommended: list[Allocation] = field(default_factory=list)
-    extra: dict[str, Any] = field(default_factory=dict)  # further keys of fits.json
-
-    def attempt(self, key: str, runs: pd.DataFrame, law: str | None) -> Fit | None:
-        try:
-            return fit(runs, law)
-        except InputError as error:
-            self.refusals[key] = str(error)
-            return None
-
-    def recommend(self) -> None:
-        if self.law and self.law.can_plan:
-            largest = self.law.points["flops"].max()
-            try:
-                for step in _NEXT_STEPS:
-                    self.recommended.append(self.law.for_budget(float(f"{step * largest:.2g}")))
-            except InputError as error:
-                self.refusals["recommended"] = str(error)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": FITS_VERSION,
-            "law": self.law.to_dict() if self.law else None,
-            "isoflop": self.minima.to_dict() | {"minima": self.minima.points.to_dict("records")}
-            if self.minima
-            else None,
-            "recommended": [asdict(run) for run in self.recommended],
-            "refusals": self.refusals,
-            **self.extra,
-        }
-
-    def to_text(self) -> str:
-        parts = [summary.describe_fit(self.law)] if self.law else []
-        if self.law and self.recommended:
-            parts.append(summary.describe_allocation(self.law, self.recommended[0]))
-        if self.minima:
-            parts.append(summary.describe_minima(self.minima))
-        return "\n\n".join(parts + [text[0].upper() + text[1:] for text in self.refusals.values()])
+_COUNTS = ("params", "params_nonembed", "params_with_head", "tokens", "unique_tokens", "batch_tokens", "trained_tokens")
+_NOT_SHOWN = ("params_with_head", "flops_6nd", "trunk")  # they stay in results.csv
 
 
 def write_report(
@@ -85,20 +44,73 @@ def write_report(
     tokenizers: pd.DataFrame | None = None,
     rules: str | None = None,
 ) -> str:
-    """Writes a study's report from its results table, and returns the answer in a few lines."""
-    findings = Findings()
-    findings.law = findings.attempt("law", runs, None)
-    if "budget" in runs and runs["budget"].notna().any():
-        findings.minima = findings.attempt("isoflop", runs, "isoflop")
-    findings.recommend()
-    scales = figures.Scales()
+    """Writes a study's report from its results table, and returns the answer in a few lines.
+
+    `tasks` is tasks.csv, and `positions` each model's loss along the context. `rules` is the answer of a tuning study,
+    whose runs are mistuned on purpose, and so get no law.
+    """
+    sweep = Sweep(runs)
+    findings = of_sweep(sweep) if len(runs) and rules is None else Findings(rules=rules)
+    sizes = dict(zip(runs["run"], runs["params"], strict=True)) if len(runs) else {}
+    if tasks is not None and len(tasks):
+        findings.scores = _scores_of(sweep, tasks)
+        sizes |= findings.scores.models.set_index("model")["params"].to_dict()
+    if tokenizers is not None:
+        write_csv(storage.join(out, "tokenizers.csv"), tokenizers)
+    # Losses a token, as in training curves, compare only under one tokenizer.
+    alike = sweep if sweep.loss_is_nats else sweep.baseline
+    others = set(runs["run"]) - set(alike.runs["run"]) if len(runs) else set()
     with style():
-        plots = [figures.curves(runs, curves, scales)]
-        with contextlib.suppress(InputError):  # the refusal of the law already names the fault
-            usable = read_runs(runs, Reading(), ("params", "tokens", "loss")).frame
-            plots += figures.of_runs(usable, findings.law, findings.minima, scales)
-        write_page(out, title, findings, plots, runs, provenance)
+        plots = [score_figures.positions({k: v for k, v in (positions or {}).items() if k not in others}, sizes)]
+        plots += score_figures.of_scores(findings.scores) if findings.scores else []
+        if len(runs):
+            plots += [figures.curves(sweep.baseline.runs, curves, figures.Scales())]
+            plots += [sweep_figures.tuning(sweep)] if rules is not None else _of_sweep(sweep, findings)
+        write_page(out, title, findings, plots, runs, provenance, tokenizers)
     return findings.to_text()
+
+
+def _scores_of(sweep: Sweep, tasks: pd.DataFrame) -> Scores:
+    """The study's runs get their compute and a loss that compares. Only the baseline's lie on the ladder."""
+    frame = read_scores(tasks).frame
+    if sweep.runs.empty:
+        return Scores(frame)
+    own = sweep.finished.drop_duplicates("run").set_index("run").reindex(frame["model"]).set_axis(frame.index)
+    own = own.where(frame["step"] == frame.groupby("model")["step"].transform("max"))
+    frame = frame.assign(
+        flops=frame["flops"].fillna(own["flops"]),
+        loss=own["loss"].fillna(frame["loss"]) if sweep.loss_is_nats else own["loss"],
+        note=own["variant"].where(own["variant"] != sweep.variants[0]).fillna(frame["note"]),
+    )
+    return Scores(frame, sweep.loss_is_nats)
+
+
+def _of_ablation(ablation: Ablation | None) -> list[Plot | None]:
+    return [sweep_figures.multipliers(ablation), sweep_figures.effects(ablation)] if ablation else []
+
+
+def _of_sweep(sweep: Sweep, findings: Findings) -> list[Plot | None]:
+    baseline = sweep.baseline
+    plots = [sweep_figures.perplexity(sweep), sweep_figures.axes_of(sweep), sweep_figures.repeats(baseline)]
+    with contextlib.suppress(InputError):  # the refusal of the law already names the fault
+        usable = read_runs(baseline.table, Reading(), ("params", "tokens", "loss")).frame
+        plots += figures.of_runs(usable, findings.law, findings.minima, figures.Scales("total", baseline.loss_is_nats))
+    return plots + _of_ablation(findings.ablation)
+
+
+def write_task_report(out: storage.PathLike, table: Source, title: str = "Task scores") -> str:
+    """Writes the report of any table in the form of tasks.csv, and returns the answer in a few lines."""
+    scores = read_scores(table)
+    findings = Findings(scores=scores)
+    with style():
+        write_page(storage.absolute(out), title, findings, score_figures.of_scores(scores), pd.DataFrame(), {})
+    return findings.to_text()
+
+
+def write_ablation(out: storage.PathLike, ablation: Ablation, *, title: str = "Ablation") -> None:
+    with style():
+        plots = _of_ablation(ablation)
+        write_page(storage.absolute(out), title, Findings(ablation=ablation), plots, ablation.table.frame, {})
 
 
 def write_fit(
@@ -129,6 +141,8 @@ def write_fit(
 def _cell(column: str, value: Any) -> str:
     if pd.isna(value):
         return ""
+    if isinstance(value, bool):
+        return "yes" * value
     if not isinstance(value, int | float) or column in ("run", "seed"):
         return str(value)
     if column in ("flops", "budget"):
@@ -138,6 +152,13 @@ def _cell(column: str, value: Any) -> str:
     return format_count(value) if column in _COUNTS else f"{value:,.0f}" if value >= 1000 else number(value)
 
 
+def _rows(table: pd.DataFrame) -> list[list[str]]:
+    """A header, then the cells."""
+    header = sorted(table.dropna(axis=1, how="all"), key=lambda name: (name != "run", name != "variant"))
+    records = table[header].head(_MAX_ROWS_SHOWN).to_dict("records")
+    return [header, *([_cell(name, record[name]) for name in header] for record in records)]
+
+
 def write_page(
     out: str,
     title: str,
@@ -145,19 +166,19 @@ def write_page(
     plots: Iterable[Plot | None],
     runs: pd.DataFrame,
     provenance: Mapping[str, str],
+    tokenizers: pd.DataFrame | None = None,
 ) -> None:
     folder = storage.join(out, "figures")
     drawn = {plot.name: plot for plot in plots if plot}
     shown = []
-    for name in figures.NAMES:
+    for name in FIGURES:
         if name in drawn:
             shown.append((drawn[name], base64.b64encode(drawn[name].save(folder)).decode()))
         else:
             # An earlier report's figure must not pass for one of this report.
             for suffix in ("pdf", "svg", "png", "csv"):
                 storage.remove(storage.join(folder, f"{name}.{suffix}"))
-    header = sorted((name for name in runs if name not in _NOT_SHOWN and runs[name].notna().any()), key="run".__ne__)
-    records = runs[header].head(_MAX_ROWS_SHOWN).to_dict("records")
+    hidden = [*_NOT_SHOWN, *["unique_tokens"] * ("repeats" not in drawn)]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("scaling.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -165,9 +186,10 @@ def write_page(
         title=title,
         findings=findings,
         figures=shown,
-        header=header,
-        rows=[[_cell(name, record[name]) for name in header] for record in records],
+        runs=_rows(runs.drop(columns=hidden, errors="ignore")),
         run_count=len(runs),
+        tokenizers=None if tokenizers is None else _rows(tokenizers),
+        most_rows=_MAX_ROWS_SHOWN,
         provenance=provenance,
         say=summary,
     )

@@ -1,20 +1,24 @@
 """A figure that keeps the numbers drawn on it."""
 
+import contextlib
 import io
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 import pandas as pd
-from matplotlib import ticker
+from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from scaling import storage
@@ -23,27 +27,38 @@ from scaling.tables import write_csv
 from scaling.units import format_count
 
 LAW_COLOUR, MARK_COLOUR, FAINT = "#1f5fa8", "#c8401e", "0.68"
+MAX_NAMED = 8  # more series than this get a scale of colours in place of a legend
+_MAX_IN_LEGEND = 40
+_FALLBACK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
+_COLOURS = ("0.2", LAW_COLOUR, "#e08214", "#1b8a5a", "#8a5fb8", "#d6408b", "#2aa5c0", "#8c6d31", "#9aa820", "0.6")
 _SHADES = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.88, 256)))  # its yellow end is too pale
 # Without dates, so that the same table gives the same bytes.
 _FORMATS: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "png": {}, "svg": {"Date": None}}
 
 
-def style() -> AbstractContextManager:
-    return matplotlib.style.context(["default", str(resources.files("scaling.report") / "paper.mplstyle")])
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    installed = set(font_manager.get_font_names())
+    fonts = {"font.family": ["sans-serif", *(name for name in _FALLBACK_FONTS if name in installed)]}
+    sheet = str(resources.files("scaling.report") / "paper.mplstyle")
+    with matplotlib.style.context(["default", sheet, fonts]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the page's own figures leave fonts to the browser
+        yield
 
 
-def _label_ticks(axis: Axis, label: str) -> None:
-    """Three to six round values on a logarithmic axis, however short or long it is."""
+def _label_ticks(axis: Axis, label: str, most: int) -> None:
+    """A few round values on a logarithmic axis, however short or long it is."""
     low, high = sorted(axis.get_view_interval())
     if high < low * (1.5 if "FLOPs" in label else 1.001):  # values that would all get the same label
         low, high = low / 1.3, high * 1.3
         axis.set_view_interval(low, high, ignore=True)
     decades = np.log10(high / low)
     if decades < 0.7:
-        axis.set_major_locator(ticker.MaxNLocator(4 if "FLOPs" in label else 7, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(ticker.MaxNLocator(min(most, 4) if "FLOPs" in label else most + 1, steps=[1, 2, 5, 10]))
     else:
-        subs = (1, 2, 5) if decades < 1.4 else (1, 3) if decades < 2.3 else (1,)
-        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=6))
+        decades *= 6 / most
+        subs = (1, 2, 3, 5) if decades < 1 else (1, 2, 5) if decades < 1.4 else (1, 3) if decades < 2.3 else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=max(most, 4)))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda value, _: tick_text(value, label))
 
@@ -54,23 +69,50 @@ def tick_text(value: float, label: str) -> str:
     return format_count(value) if value >= 1000 else f"{value:.4g}"
 
 
+def plain(text: object, most: int = 44) -> str:
+    """A user's text as a label: one short line, without the characters that SVG forbids."""
+    line = "".join(each if each.isprintable() else " " for each in str(text))
+    return line if len(line) <= most else f"{line[: most // 2]}…{line[1 - most // 2 :]}"
+
+
+def look(index: int) -> dict[str, Any]:
+    """The colour and marker of the series with this number. The first, a baseline, is black."""
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": "os^Dv<>PX"[index % 9]}
+
+
 class Plot:
-    def __init__(self, name: str, caption: str, panels: int = 1) -> None:
-        self.name, self.caption, self.wide = name, caption, panels > 2
-        self.figure = Figure(
-            figsize=(5.4, 3.6) if panels == 1 else (9.0, 3.0) if self.wide else (6.6, 3.6), layout="constrained"
-        )
+    def __init__(
+        self, name: str, caption: str, panels: int = 1, across: int | None = None, wide: bool = False, height: float = 0
+    ) -> None:
+        across = across or min(panels, 4)
+        down = -(-panels // across)
+        self.name, self.caption, self.wide = name, caption, wide or across > 2
+        width = 9.0 if self.wide else 5.4 if across == 1 else 6.6
+        each = (3.0 if self.wide else 3.6) if down == 1 else min(2.5, 1.05 * width / across)
+        self.figure = Figure(figsize=(width, height or down * each), layout="constrained")
         self._series: list[pd.DataFrame] = []
-        places = self.figure.add_gridspec(1, panels)
+        self._ticks = 6 if across < 4 else 3
+        places = self.figure.add_gridspec(down, across)
         self._places = (places[i] for i in range(panels))
 
-    def panel(self, x: str, y: str, log_y: bool = True) -> Axes:
+    def panel(self, x: str, y: str, log_y: bool = True, log_x: bool = True) -> Axes:
         axes = self.figure.add_subplot(next(self._places))
-        axes.set(xlabel=x, ylabel=y, xscale="log", yscale="log" if log_y else "linear")
+        axes.set(xlabel=x, ylabel=y, xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
         return axes
 
+    def legend(self, looks: Mapping[str, Mapping[str, Any]]) -> None:
+        """Under the panels, where it hides nothing."""
+        labels = [plain(name) for name in looks][:_MAX_IN_LEGEND]
+        if not labels:
+            return
+        width, height = self.figure.get_size_inches()
+        across = max(1, min(len(labels), int(width / (0.6 + 0.066 * max(map(len, labels))))))
+        handles = [Line2D([], [], **own) for own in looks.values()][: len(labels)]
+        self.figure.legend(handles, labels, loc="outside lower center", ncols=across)
+        self.figure.set_size_inches(width, height + 0.18 * -(-len(labels) // across))
+
     def record(self, axes: Axes, series: str, **columns: Any) -> None:
-        values = {name: np.asarray(column) for name, column in columns.items()}
+        values = {name: column if isinstance(column, str) else np.asarray(column) for name, column in columns.items()}
         self._series.append(
             pd.DataFrame({"x_is": axes.get_xlabel(), "y_is": axes.get_ylabel(), "series": series, **values})
         )
@@ -82,6 +124,27 @@ class Plot:
     def line(self, axes: Axes, series: str, x: ArrayLike, y: ArrayLike, **looks: Any) -> None:
         axes.plot(x, y, **looks)
         self.record(axes, series, x=x, y=y)
+
+    def join(self, axes: Axes, lines: Sequence[np.ndarray], colours: Any, alpha: float = 0.7) -> None:
+        """Thin lines between points that are recorded elsewhere. As one artist, hundreds cost no more than one."""
+        axes.add_collection(LineCollection(lines, colors=colours, linewidths=0.8, alpha=alpha), autolim=False)
+
+    def bars(
+        self,
+        axes: Axes,
+        series: str,
+        x: ArrayLike,
+        values: Any,
+        columns: Mapping[str, Any] | None = None,
+        show_bars: bool = True,
+        **looks: Any,
+    ) -> None:
+        """`values` is as in `band`, with NaN where a point has no error bar. `columns` go to the figure's table."""
+        y, low, high = values
+        axes.plot(x, y, **looks)
+        if show_bars and np.isfinite(low).any():
+            axes.vlines(x, low, high, color=looks["color"], alpha=looks.get("alpha", 0.8), linewidth=0.9, zorder=1.9)
+        self.record(axes, series, **(columns or {}), x=x, y=y, low=low, high=high)
 
     def band(
         self,
@@ -114,11 +177,14 @@ class Plot:
         for axes in self.figure.axes:
             for axis in (axes.xaxis, axes.yaxis):
                 if axis.get_scale() == "log" and not isinstance(axis.get_major_locator(), ticker.FixedLocator):
-                    _label_ticks(axis, axis.get_label_text())
+                    _label_ticks(axis, axis.get_label_text(), self._ticks if axis is axes.xaxis else 6)
+        ConstrainedLayoutEngine().execute(
+            self.figure
+        )  # once: a figure that kept its engine would be drawn twice a file
+        self.figure.set_layout_engine(None)
         for suffix, metadata in _FORMATS.items():
             buffer = io.BytesIO()
             self.figure.savefig(buffer, format=suffix, metadata=metadata)
-            self.figure.set_layout_engine("none")  # laying out once is enough, and it is the slow part
             storage.write_bytes(storage.join(folder, f"{self.name}.{suffix}"), buffer.getvalue())
         write_csv(storage.join(folder, f"{self.name}.csv"), pd.concat(self._series))
         return buffer.getvalue()

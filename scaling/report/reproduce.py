@@ -15,27 +15,30 @@ from scaling.errors import InputError
 from scaling.laws import Fit, fit, selection
 from scaling.laws.columns import is_known
 from scaling.laws.runs import Reading, read_runs
-from scaling.report import figures
-from scaling.report.page import Findings, write_page
+from scaling.report import figures, score_figures
+from scaling.report.findings import Findings
+from scaling.report.page import write_page
 from scaling.report.plot import Plot, style
+from scaling.report.scores import Scores, read_scores
 from scaling.tables import fold, read_table
+from scaling.units import format_count
 
 HOST = "https://raw.githubusercontent.com"
 _MAX_DOWNLOAD = 16 * 2**20
 
-Compared = dict[str, str | float]
+Compared = dict[str, str | float | None]
 Result = tuple[Findings, list[Plot | None]]
 
 
 @dataclass(frozen=True)
 class Paper:
     title: str
-    path: str  # owner/repository/commit/file on GitHub
+    path: str  # owner/repository/commit/file on GitHub; empty where the table is only in the paper
     sha256: str
     analyse: Callable[[str], Result]
 
 
-def _beside(label: str, published: float, ours: float, ends: tuple[float, float]) -> Compared:
+def _beside(label: str, published: float, ours: float, ends: tuple[float | None, float | None]) -> Compared:
     return {"quantity": label, "published": published, "ours": ours, "low": ends[0], "high": ends[1]}
 
 
@@ -122,6 +125,31 @@ def _steplaw(path: str) -> Result:
     return Findings(law, extra={"published": published, "remark": remark}), plots
 
 
+def _gpt3(path: str) -> Result:
+    scores = read_scores(path).frame
+    scores = Scores(scores[scores["metric"].map(fold) == "acc"])
+    subjects = scores.subjects(scores.by_setting) if len(scores.frame) else {}
+    printed = {"zero-shot": 42.4, "one-shot": 50.8, "few-shot": 57.2}
+    if len(subjects) != 1 or not printed.keys() <= set(scores.frame["setting"]):
+        raise InputError(f"{path} is not GPT-3's table H.1, which has many tasks with the metric acc in three settings")
+    ((title, means),) = subjects.items()
+    largest = scores.placed(means, "params").drop_duplicates("setting", keep="last").set_index("setting")
+    published = [
+        _beside(
+            f"{title.lower()}, {setting}, {format_count(largest['params'][setting])}",
+            value,
+            float(largest["value"][setting]),
+            (None, None),
+        )
+        for setting, value in printed.items()
+    ]
+    remark = (
+        "The mean is over the table's rows with the metric acc, and the published column is that of the printed table."
+    )
+    plots = [score_figures.by_scale(scores), score_figures.by_task(scores)]
+    return Findings(scores=scores, extra={"published": published, "remark": remark}), plots
+
+
 PAPERS = {
     "chinchilla": Paper(
         "Chinchilla (Hoffmann et al., 2022)",
@@ -129,6 +157,7 @@ PAPERS = {
         "193478df4e90f040016431996c45682659306840ecdadf83cfb9cd5ca0aa1b30",
         _chinchilla,
     ),
+    "gpt3": Paper("GPT-3 (Brown et al., 2020)", "", "", _gpt3),
     "llama3": Paper(
         "Llama 3 (Meta, 2024)",
         "Open-Athena/scaling-law-analysis/3e0656ee3dce1a2c89aa67691920f5eb9d30f0fc/"
@@ -172,12 +201,17 @@ def reproduce(name: str, out: storage.PathLike, data: storage.PathLike | None = 
     paper = PAPERS.get(name.lower())
     if paper is None:
         raise InputError(f"no paper is named {name!r}; choose from {', '.join(PAPERS)}")
+    if data is None and not paper.path:
+        raise InputError(
+            f"the table of {paper.title} is not published as a file. Give a copy with --data, with the columns model, "
+            "params, task, metric, setting, shots and score"
+        )
     path = fetch(paper, host) if data is None else os.fspath(data)
     digest = _digest(storage.read_bytes(path))
     origin = f"github.com: {paper.path}" if digest == paper.sha256 else os.path.basename(path)
     with style():
         findings, plots = paper.analyse(path)
-        assert findings.law is not None
+        runs = findings.law.table.frame if findings.law else pd.DataFrame()
         provenance = {"table": origin, "SHA-256": digest}
-        write_page(storage.absolute(out), paper.title, findings, plots, findings.law.table.frame, provenance)
+        write_page(storage.absolute(out), paper.title, findings, plots, runs, provenance)
     return findings

@@ -67,3 +67,28 @@ def tuning_grid():
     rate, batch = 1.79 * table["N"] ** -0.713 * table["D"] ** 0.307, 0.58 * table["D"] ** 0.571
     penalty = 1 + 0.004 * (np.log(table["lr"] / rate) ** 2 + np.log(table["bs"] / batch) ** 2)
     return table.assign(loss=true_loss(table["N"], table["D"]) * penalty)
+
+
+def ablation(multiplier=1.0, *, design="ladder", scales=4, seeds=3, noise=0.003, shared=0.0, paired=True, seed=0):
+    """Two variants. The second reaches any loss for `multiplier` (a number, or a function of its compute) times less.
+
+    Of a run's noise, the share `shared` of the variance is its seed's at all scales. Both variants also get the luck
+    of the data's order.
+    """
+    random = np.random.default_rng(seed)
+    offsets = np.geomspace(0.3, 3.5, 5) if design == "isoflop" else [1.0]
+    flops = np.repeat(1e11 * 3.0 ** np.arange(scales), len(offsets))
+    params = np.round(np.sqrt(flops / 120) * np.tile(offsets, scales))
+    if design == "lengths":  # one size, at which the second variant costs more a token
+        params[:] = params[-1]
+    order, tables = random.normal(size=(2 * seeds, 1)) + random.normal(size=(2 * seeds, len(flops))), []
+    for index, name in enumerate(("old", "new")):
+        spent = flops * (1.3 if index and design == "lengths" else 1)
+        worth = spent * (1 if not index else multiplier(spent) if callable(multiplier) else multiplier)
+        size = params if design == "lengths" else params * np.sqrt(worth / spent)
+        loss = true_loss(size, worth / (6 * size), E=1.5, A=30, B=140)
+        for own in np.arange(seeds) + (0 if paired else index * seeds):
+            luck = shared**0.5 * random.normal() + (1 - shared) ** 0.5 * random.normal(size=len(flops)) + order[own] / 2
+            run = {"variant": name, "seed": own, "params": params, "tokens": flops / (6 * params), "flops": spent}
+            tables.append(pd.DataFrame(run | {"loss": loss * np.exp(noise * luck)}))
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,277 @@
+"""Does a change hold up at scale? Each variant against a baseline, as a multiplier of compute."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from scaling.errors import InputError
+from scaling.laws import selection
+from scaling.laws.digits import number
+from scaling.laws.forecast import LEVEL
+from scaling.laws.frontier import Frontier, frontier, with_cells
+from scaling.laws.runs import Reading, Runs, Source, read_runs
+from scaling.tables import fold
+
+MAX_VARIANTS = 200
+_FLOOR = 0.6  # of the best loss. Above such a floor, loss is nearly a power of compute, and so easy to interpolate
+_SAME_COMPUTE = np.log(1.05)
+_TREND_SPAN = np.log(2.5)  # the least range of compute that shows a trend
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None  # the ends of a 90% interval, if the runs show their noise
+    high: float | None
+
+    @property
+    def side(self) -> int | None:
+        """Whether this ratio is surely above 1 (1) or below it (-1), or may be 1 (0)."""
+        if self.low is None or self.high is None:
+            return None
+        return int(self.low > 1 + 1e-9) - int(self.high < 1 - 1e-9)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One variant against the baseline."""
+
+    variant: str
+    verdict: Literal["better", "worse", "noise", "undecided"]
+    loss_ratio: Estimate  # the variant's over the baseline's, at matching scales
+    compute_ratio: float  # at those scales
+    multiplier: Estimate | None = None  # the baseline's compute over the variant's, for the same loss
+    bound: float | None = None  # where no loss is shared: the least multiplier of a lower loss, the most of a higher
+    trend: Literal["grows", "shrinks", "unclear"] | None = None
+    growth: Estimate | None = None  # the multiplier's factor for each tenfold of the variant's compute
+    points: list[dict[str, float | None]] = field(default_factory=list)  # flops, multiplier, low, high
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value._asdict() if isinstance(value, Estimate) else value for key, value in asdict(self).items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Ablation:
+    baseline: str
+    effects: list[Effect]
+    frontiers: dict[str, Frontier]
+    table: Runs
+    left_out: pd.DataFrame  # row, run, reason
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "baseline": self.baseline,
+            "level": LEVEL,
+            "columns": self.table.origins,
+            "effects": [effect.to_dict() for effect in self.effects],
+            "left_out": self.left_out.to_dict("records"),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class _Gaps:
+    """Logarithms of ratios between two frontiers, at several scales."""
+
+    log_flops: np.ndarray
+    values: np.ndarray
+    luck: np.ndarray  # as in Frontier
+    freedom: int  # the degrees of freedom of the luck; 0 with one seed
+    doubt: np.ndarray  # how far interpolation may have moved each value
+    scales: float  # how many independent values they amount to
+
+    def estimate(self, weights: np.ndarray) -> Estimate:
+        from scipy.special import stdtrit
+
+        def student(freedom: float) -> float:
+            return stdtrit(freedom, (1 + LEVEL) / 2)
+
+        value = weights @ self.values
+        if self.freedom:
+            # A seed can be lucky at all scales at once, so the seeds are the samples. Two or three may agree by
+            # chance, so the interval is never narrower than if each scale had luck of its own.
+            noise = max(
+                student(self.freedom) * np.linalg.norm(weights @ self.luck),
+                student(self.freedom * self.scales) * np.linalg.norm(weights[:, None] * self.luck),
+            )
+        elif self.scales >= 3 and np.ptp(self.log_flops) > _TREND_SPAN:
+            line = np.polynomial.Polynomial.fit(self.log_flops, self.values, 1)
+            scatter = np.sqrt(np.mean((self.values - line(self.log_flops)) ** 2) * self.scales / (self.scales - 2))
+            # For the same reason, one seed's scatter is not taken to average out over the scales.
+            share = max(abs(weights.sum()), np.linalg.norm(weights) * np.sqrt(len(weights) / self.scales))
+            noise = student(self.scales - 2) * scatter * share
+        else:
+            return Estimate(float(np.exp(value)), None, None)
+        reach = np.hypot(noise, np.abs(weights) @ self.doubt)
+        return Estimate(*np.exp(np.clip([value, value - reach, value + reach], -700, 700)).tolist())
+
+    def mean(self) -> Estimate:
+        return self.estimate(np.full(len(self.values), 1 / len(self.values)))
+
+    def growth(self) -> Estimate | None:
+        if np.ptp(self.log_flops) < _TREND_SPAN:
+            return None
+        centred = self.log_flops - self.log_flops.mean()
+        return self.estimate(np.log(10) * centred / (centred @ centred))
+
+
+class _Curve(NamedTuple):
+    """A frontier, with its luck in the columns that it shares with its rival."""
+
+    x: np.ndarray
+    y: np.ndarray
+    luck: np.ndarray
+
+
+def _align(frontiers: tuple[Frontier, Frontier], runs: pd.DataFrame) -> tuple[_Curve, _Curve, int]:
+    """The two curves, and the degrees of freedom of their luck."""
+    cells = runs.groupby(["variant", "cell"])
+    sets = {frozenset(seeds) for _, seeds in cells["seed"] if len(seeds) > 1}
+    seeds = sorted(frozenset().union(*sets))
+    freedom = max(len(seeds) - sum(not any(own < other for other in sets) for own in sets), len(sets) > 0)
+    # Where a run has no second seed, it is taken to be as noisy as those that have.
+    usual = np.sqrt(cells["log_loss"].var().mean()) if sets else 0.0
+    base, variant = (
+        _Curve(
+            own.log_flops,
+            own.log_loss,
+            np.hstack([own.luck.reindex(columns=seeds, fill_value=0.0), np.outer(own.unseen * usual, side)]),
+        )
+        for own, side in zip(frontiers, np.eye(2), strict=True)
+    )
+    return base, variant, int(freedom)
+
+
+def _read_off(own: _Curve, other: _Curve) -> tuple[np.ndarray, ...]:
+    """For each loss of `own` that `other` spans: own's log compute, and the other's with its luck and doubt."""
+    from scipy.interpolate import PchipInterpolator
+
+    inside = (own.y <= other.y[0]) & (own.y >= other.y[-1]) & (len(other.y) > 1)
+    x, y = own.x[inside], own.y[inside]
+    if not inside.any():
+        return x, x, own.luck[inside], x
+    floor = _FLOOR * np.exp(other.y[-1])
+    height, heights = (-np.log(np.exp(each) - floor) for each in (y, other.y))
+    found = np.interp(height, heights, other.x)
+    rivals = [np.interp(-y, -other.y, other.x), PchipInterpolator(heights, other.x)(height)]
+    left = np.searchsorted(heights, height).clip(1, len(heights) - 1) - 1
+    along = ((height - heights[left]) / np.diff(heights)[left])[:, None]
+    luck = (1 - along) * other.luck[left] + along * other.luck[left + 1] - own.luck[inside]
+    slope = (np.diff(other.x) / np.diff(heights))[left] / (1 - floor / np.exp(y))
+    return x, found, luck * slope[:, None], np.abs(rivals - found).max(axis=0)
+
+
+def _compute_gaps(base: _Curve, variant: _Curve, freedom: int) -> _Gaps:
+    """At every loss that one frontier measured and the other spans. Neither is ever extended."""
+    (own, needed, luck, doubt), (spent, found, other_luck, other_doubt) = (
+        _read_off(variant, base),
+        _read_off(base, variant),
+    )
+    values = np.concatenate([needed - own, spent - found])
+    # Where the frontiers lie close, each inner scale is read twice.
+    scales = min(len(values), len(values) / 2 + 1)
+    return _Gaps(
+        np.append(own, found), values, np.vstack([luck, -other_luck]), freedom, np.append(doubt, other_doubt), scales
+    )
+
+
+def _loss_gaps(base: _Curve, variant: _Curve, freedom: int) -> tuple[_Gaps, float]:
+    """At equal compute, or else scale by scale, or else where compute is most alike. Also gives the ratio of their compute."""
+    apart = variant.x[:, None] - base.x
+    own, other = np.nonzero(np.abs(apart - apart.flat[np.abs(apart).argmin()]) <= _SAME_COMPUTE)
+    if np.abs(apart).min() > _SAME_COMPUTE and len(variant.x) == len(base.x):
+        own = other = np.arange(len(base.x))
+    values, luck = variant.y[own] - base.y[other], variant.luck[own] - base.luck[other]
+    return _Gaps(variant.x[own], values, luck, freedom, 0 * values, len(own)), float(np.exp(apart[own, other].mean()))
+
+
+def _effect(name: str, base: _Curve, variant: _Curve, freedom: int, notes: list[str]) -> Effect:
+    verdicts: dict[int | None, Any] = {1: "better", -1: "worse", 0: "noise", None: "undecided"}
+    losses, compute_ratio = _loss_gaps(base, variant, freedom)
+    gaps, loss_ratio = _compute_gaps(base, variant, freedom), losses.mean()
+    if not len(gaps.values):
+        lower = 1 if loss_ratio.value < 1 else -1
+        log_bound = base.x[-1] - variant.x[0] if lower > 0 else base.x[0] - variant.x[-1]
+        side = loss_ratio.side and lower
+        if side and lower * log_bound < -_SAME_COMPUTE:
+            side = None  # the lower loss also cost more compute
+        bound = float(np.exp(log_bound)) if side and lower * log_bound > _SAME_COMPUTE else None
+        return Effect(name, verdicts[side], loss_ratio, compute_ratio, bound=bound, notes=notes)
+    multiplier, growth = gaps.mean(), gaps.growth()
+    trends: dict[int | None, Any] = {1: "grows", -1: "shrinks", 0: "unclear", None: "unclear"}
+    points = [
+        {"flops": float(np.exp(gaps.log_flops[i]))}
+        | dict(zip(("multiplier", "low", "high"), gaps.estimate(np.eye(1, len(gaps.values), i)[0]), strict=True))
+        for i in np.argsort(gaps.log_flops)
+    ]
+    if variant.x[-1] > gaps.log_flops.max() + np.log(2):
+        notes = [*notes, "Its largest runs reach a loss that the baseline never does, so they have no multiplier."]
+    trend = trends[growth.side] if growth else None
+    return Effect(
+        name, verdicts[multiplier.side], loss_ratio, compute_ratio, multiplier, None, trend, growth, points, notes
+    )
+
+
+def _settings(name: str, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    """A variant's runs with their cells and seeds, and the reasons for those left out."""
+    starved = pd.Series(dtype=object)
+    if {"params", "tokens", "unique_tokens"} <= set(runs):
+        fewer = runs["unique_tokens"] < runs.groupby(["params", "tokens"])["unique_tokens"].transform("max")
+        starved = pd.Series("a run of the same size and length had more unique tokens", runs.index[fewer], object)
+    runs, reasons = selection.fresh_and_tuned(runs.drop(starved.index).drop(columns="unique_tokens", errors="ignore"))
+    runs, reasons = with_cells(runs), pd.concat([starved, reasons])
+    if "seed" not in runs:  # then nothing is paired
+        runs["seed"] = [f"{name} {count}" for count in runs.groupby("cell").cumcount()]
+    for _, twins in runs[runs.duplicated(["cell", "seed"], keep=False)].groupby(["cell", "seed"]):
+        raise InputError(
+            f"cannot compare the variants: {' and '.join(twins['run'][:2])} have the same variant, size, compute and "
+            "seed. If they differ in something else, keep one kind with --where"
+        )
+    return runs, reasons
+
+
+def compare(
+    table: Source,
+    *,
+    by: str = "variant",
+    baseline: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, Any] | None = None,
+    flops: str | None = None,
+) -> Ablation:
+    """Compares the variants that the column `by` names with the baseline, which by default is the table's first.
+
+    Runs with the same `seed` are paired. The table and the other arguments are as in `fit`.
+    """
+    wanted = {key: str(value) for key, value in (where or {}).items()}
+    runs = read_runs(table, Reading(columns or {}, wanted, flops=flops, by=by), ("flops", "loss"))
+    selection.check_count(runs.frame)
+    names = list(runs.variants.unique())
+    if not 2 <= len(names) <= MAX_VARIANTS:
+        raise InputError(f"a comparison takes 2 to {MAX_VARIANTS} variants, and the column {by!r} has {len(names)}")
+    first = names[0] if baseline is None else next((name for name in names if fold(name) == fold(baseline)), None)
+    if first is None:
+        raise InputError(f"no variant is named {baseline!r}; the table has {', '.join(names[:20])}")
+    groups = {name: _settings(name, group) for name, group in runs.frame.groupby("variant", sort=False)}
+    if first not in groups or len(groups) < 2:
+        waiting = first if first not in groups else next(name for name in names if name != first)
+        raise InputError(f"cannot compare the variants: {waiting} has no finished run")
+    frontiers = {name: frontier(groups[name][0]) for name in dict.fromkeys([first, *names]) if name in groups}
+    lost = runs.variants[runs.variants.index.intersection(runs.left_out.index)].value_counts()
+
+    effects = []
+    for name in list(frontiers)[1:]:
+        base, variant, freedom = _align(
+            (frontiers[first], frontiers[name]), pd.concat([groups[first][0], groups[name][0]])
+        )
+        notes = [] if freedom else ["With one seed, luck that all scales share cannot be seen. Add two more."]
+        for each in (first, name):
+            if each in lost:
+                notes.append(f"{lost[each]} of the runs of {each} did not finish, and the rest may flatter it.")
+            if edges := frontiers[each].at_edge if selection.is_isoflop_sweep(runs.frame) else None:
+                budgets = ", ".join(number(budget, 2) for budget in edges[:4])
+                notes.append(f"The best size of {each} is at the edge at {budgets} FLOPs, so it could do better there.")
+        effects.append(_effect(name, base, variant, freedom, notes))
+    return Ablation(first, effects, frontiers, runs, runs.listing(*(reasons for _, reasons in groups.values())))

@@ -1,0 +1,136 @@
+"""What a report says: the fits and comparisons that suit a study's runs, as JSON and in words."""
+
+import contextlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scaling.errors import InputError
+from scaling.laws import Ablation, Allocation, Fit, compare, fit, summary
+from scaling.laws.selection import FRESH_EPOCHS
+from scaling.report.scores import Scores
+from scaling.report.sweep import Sweep, varies
+from scaling.units import format_count
+
+FITS_VERSION = 1
+_NEXT_STEPS = (10, 100, 1000)  # budgets to recommend a run for, in multiples of the largest run
+
+
+@dataclass
+class Findings:
+    law: Fit | None = None  # with variants, the baseline's
+    minima: Fit | None = None  # the IsoFLOP fit
+    refusals: dict[str, str] = field(default_factory=dict)  # by the key in fits.json that is null for that reason
+    recommended: list[Allocation] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)  # further keys of fits.json
+    ablation: Ablation | None = None
+    repeated: Fit | None = None  # the law of repeated data
+    scores: Scores | None = None
+    rules: str | None = None
+    remarks: list[str] = field(default_factory=list)
+
+    def attempt(self, key: str, runs: pd.DataFrame, law: str | None) -> Fit | None:
+        try:
+            return fit(runs, law)
+        except InputError as error:
+            self.refusals[key] = str(error)
+            return None
+
+    def recommend(self) -> None:
+        if self.law and self.law.can_plan:
+            largest = self.law.points["flops"].max()
+            try:
+                for step in _NEXT_STEPS:
+                    self.recommended.append(self.law.for_budget(float(f"{step * largest:.2g}")))
+            except InputError as error:
+                self.refusals["recommended"] = str(error)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": FITS_VERSION,
+            "law": self.law.to_dict() if self.law else None,
+            "isoflop": self.minima.to_dict() | {"minima": self.minima.points.to_dict("records")}
+            if self.minima
+            else None,
+            "recommended": [asdict(run) for run in self.recommended],
+            "ablation": self.ablation.to_dict() if self.ablation else None,
+            "repeated": self.repeated.to_dict() if self.repeated else None,
+            "rules": self.rules,
+            "refusals": self.refusals,
+            **self.extra,
+        }
+
+    def to_text(self) -> str:
+        law = self.law
+        parts = [
+            self.rules and self.rules.strip(),
+            self.ablation and summary.describe_ablation(self.ablation),
+            "\n".join(self.remarks),
+            law and summary.describe_fit(law),
+            law and self.recommended and summary.describe_allocation(law, self.recommended[0]),
+            self.minima and summary.describe_minima(self.minima),
+            self.repeated and summary.describe_fit(self.repeated),
+            self.scores and "\n".join(self.scores.describe()),
+            *(text[0].upper() + text[1:] for text in self.refusals.values()),
+        ]
+        return "\n\n".join(str(part) for part in parts if part)
+
+
+def _fit_laws(findings: Findings, runs: pd.DataFrame) -> None:
+    """The most general law that the study's plan allows."""
+    sized, lengthened = varies(runs["params"]), varies(runs["tokens"])
+    if not (sized or lengthened):
+        findings.refusals["law"] = "no law is fitted, since all the runs have one size and one length."
+    elif sized != lengthened:
+        findings.law = findings.attempt("law", runs, "kaplan-n" if sized else "kaplan-d")
+    else:
+        findings.law = findings.attempt("law", runs, None)
+        if findings.law is None and varies(runs["flops"], 3):
+            with contextlib.suppress(InputError):  # a ladder gives loss by compute, though not how to spend it
+                findings.law = fit(runs, "compute")
+                reason = findings.refusals.pop("law").removeprefix("cannot fit a law: ")
+                findings.refusals["recommended"] = f"no run is recommended, which takes a law in both N and D: {reason}"
+    if "budget" in runs and (runs.groupby("budget")["params"].nunique() > 1).any():
+        findings.minima = findings.attempt("isoflop", runs, "isoflop")
+    if sized and "unique_tokens" in runs and (runs["tokens"] > FRESH_EPOCHS * runs["unique_tokens"]).any():
+        findings.repeated = findings.attempt("repeated", runs, "repeated")
+    findings.recommend()
+
+
+def _describe_repeats(sweep: Sweep) -> list[str]:
+    runs = sweep.repeats()
+    if runs.empty:
+        return []
+    lines = [f"Repeated data, with {format_count(runs['params'].iloc[0])} parameters:"]
+    fresh = runs[runs["pool"].isna()].set_index("tokens")["loss"]
+    for pool, group in runs.groupby("pool"):
+        best = group.loc[group["loss"].idxmin()]
+        line = f"  {format_count(pool)} unique tokens reach {best['loss']:.4f} in {best['tokens'] / pool:.3g} epochs"
+        if best["tokens"] in fresh:
+            line += f", {best['loss'] / fresh[best['tokens']] - 1:+.1%} against as many fresh tokens"
+        lines.append(line + ("; more epochs do worse." if best["tokens"] < group["tokens"].max() else "."))
+    return ["\n".join(lines)]
+
+
+def of_sweep(sweep: Sweep) -> Findings:
+    findings = Findings()
+    if len(sweep.variants) > 1:
+        try:
+            findings.ablation = compare(sweep.table)
+        except InputError as error:
+            findings.refusals["ablation"] = str(error)
+    _fit_laws(findings, sweep.baseline.table)
+    if len(sweep.variants) > 1 and findings.law:
+        findings.remarks.append(f"The law is that of the baseline, {sweep.variants[0]}.")
+    spread = sweep.means["spread"].dropna()
+    findings.extra["seed_noise"] = noise = float(np.sqrt((spread**2).mean())) if len(spread) else None
+    if noise is not None:
+        text = f"From seed to seed, a run's loss has a standard deviation of {noise:.2%}"
+        lone = len(sweep.means) == 1
+        findings.remarks.insert(0, text + (f", about a mean of {sweep.means['loss'].iloc[0]:.4f}." if lone else "."))
+    elif len(sweep.means) == 1:
+        findings.remarks.append(f"The run ended at a held-out loss of {sweep.means['loss'].iloc[0]:.4f}.")
+    findings.remarks[:0] = _describe_repeats(sweep.baseline)
+    return findings

@@ -1,0 +1,206 @@
+"""Figures of task scores: by scale and setting, by shots, and beside their continuous companions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from scaling.report.figures import Scales
+from scaling.report.plot import LAW_COLOUR, MARK_COLOUR, MAX_NAMED, Plot, look, plain
+from scaling.report.scores import COMPANIONS, SETTINGS, Scores, lower_is_better
+from scaling.tables import fold
+from scaling.units import format_count
+
+_COLOURS = dict(zip(SETTINGS, (LAW_COLOUR, "#8a5fb8", "#1b8a5a", MARK_COLOUR), strict=True))
+_MARKS = "Ds^vP<>*"
+_CHANCE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 0.9}
+_MAX_PANELS = 48
+_MAX_BARS = 60  # points in a series; past this, error bars would hide the lines
+_EXACT = ("exact_match", "em")
+Looks = dict[str, dict[str, Any]]
+
+
+def _ranges(rows: pd.DataFrame) -> tuple[pd.Series, ...]:
+    return rows["value"], rows["value"] - rows["stderr"], rows["value"] + rows["stderr"]
+
+
+def _caption(text: str, scores: Scores) -> str:
+    return text + " Bars are one standard error each way." * bool(scores.frame["stderr"].notna().any())
+
+
+def _panel(plot: Plot, x: str, rows: pd.DataFrame, title: str, key: Looks, y: str = "{}", **scale: bool) -> Axes:
+    metric = rows["metric"].iloc[0]
+    spread = lower_is_better(metric) and rows["value"].max() > 10 * rows["value"].min() > 0
+    axes = plot.panel(x, y.format(plain(metric, 20)), log_y=spread, **scale)
+    axes.set_title(plain(title))
+    # Guessing among all tokens is so bad that its line would flatten the scores.
+    if not lower_is_better(metric) and fold(metric) != "logprob":
+        for chance in rows["chance"].dropna().round(3).unique()[:3]:
+            axes.axhline(chance, **_CHANCE)
+            key["Chance"] = _CHANCE
+    return axes
+
+
+def _draw(plot: Plot, scores: Scores, rows: pd.DataFrame, x: str, title: str, key: Looks, y: str = "{}") -> None:
+    """One panel: each setting's scores along `x`, with a line through the ladder."""
+    placed = scores.placed(rows, x)
+    label = "Held-out loss" if scores.loss_is_nats else "Held-out bits a byte"
+    axes = _panel(plot, label if x == "loss" else Scales().label(x), placed if len(placed) else rows, title, key, y)
+    axes.xaxis.set_inverted(x == "loss")
+    notes = list(scores.models["note"][scores.models["note"] != ""].unique())
+    for setting in SETTINGS:
+        own, colour = placed[placed["setting"] == setting], _COLOURS[setting] if y == "{}" else "0.2"
+        if own.empty:
+            continue
+        shots = scores.by_setting.query("setting == 'few-shot'")["shots"].unique() if setting == "few-shot" else ()
+        if y == "{}":
+            name = setting.capitalize() + (f" ({shots[0]:g})" if len(shots) == 1 and shots[0] > 0 else "")
+            key[name] = {"color": colour, "marker": "o"}
+        if x != "params":
+            trails = [trail[[x, "value"]].to_numpy() for _, trail in own.groupby("model") if len(trail) > 1]
+            plot.join(axes, trails, colour, alpha=0.25)
+        line = own[own["leads"]].groupby("place")["value"].mean()
+        axes.plot(line.index, line, color=colour, zorder=4)
+        for (note, leads), part in own.groupby(["note", "leads"]):
+            marks: dict[str, Any] = {"marker": "o", "linestyle": "none", "color": colour}
+            if note:
+                marks |= {"marker": _MARKS[notes.index(note) % len(_MARKS)], "markerfacecolor": "white"}
+                key[note] = marks | {"color": "0.3"}
+            elif not leads:
+                marks |= {"alpha": 0.3, "markersize": 2.5 if len(part) <= _MAX_BARS else 1.2}
+            columns = {"task": title, "model": part["model"]}
+            plot.bars(axes, setting, part[x], _ranges(part), columns, len(part) <= _MAX_BARS, **marks)
+
+
+def _finish(plot: Plot, key: Looks) -> Plot:
+    plot.legend(dict(sorted(key.items(), key=lambda item: item[0] == "Chance")))
+    return plot
+
+
+def _scales(scores: Scores) -> list[str]:
+    """The columns along which the models differ."""
+    return [x for x in ("params", "flops", "loss") if scores.models[x].nunique() > 1] or ["params"]
+
+
+def _grid(name: str, caption: str, scores: Scores, subjects: Mapping[str, pd.DataFrame], y: str = "{}") -> Plot | None:
+    """A row for each subject and a column for each measure of scale."""
+    if not subjects:
+        return None
+    scales, key = _scales(scores), Looks()
+    count = len(subjects) * len(scales)
+    plot = Plot(name, _caption(caption, scores), count, len(scales) if len(scales) > 1 else None, wide=count > 1)
+    for title, rows in subjects.items():
+        for x in scales:
+            _draw(plot, scores, rows, x, title, key, y)
+    return _finish(plot, key)
+
+
+def by_scale(scores: Scores) -> Plot | None:
+    caption = "Scores by scale, in each setting."
+    if not scores.placed(scores.models.query("note == ''"), "params")["leads"].all() or not scores.models["last"].all():
+        caption += " A line joins the best trained models of each size or compute; the others are faint."
+    return _grid("scores", caption, scores, scores.subjects(scores.by_setting))
+
+
+def gap(scores: Scores) -> Plot | None:
+    caption = "How far the fine-tuned score is ahead of the few-shot one."
+    plot = _grid("gap", caption, scores, scores.subjects(scores.gaps), "Lead of fine-tuning in {}")
+    for axes in plot.figure.axes if plot else ():
+        axes.axhline(0, color="0.3", linewidth=0.8)
+    return plot
+
+
+def by_task(scores: Scores) -> Plot | None:
+    tasks = dict(iter(scores.by_setting.groupby("task", sort=False)))
+    if tasks.keys() == scores.subjects(scores.by_setting).keys():
+        return None
+    caption = "Each task." if len(tasks) <= _MAX_PANELS else f"The first {_MAX_PANELS} of {len(tasks)} tasks."
+    count, key = min(len(tasks), _MAX_PANELS), Looks()
+    plot = Plot("tasks", _caption(caption, scores), count, 3 if count <= 6 else 4 if count <= 16 else 6)
+    for task, rows in list(tasks.items())[:count]:
+        _draw(plot, scores, rows, _scales(scores)[0], task, key)
+    return _finish(plot, key)
+
+
+def _model_looks(plot: Plot, axes: Axes, sizes: pd.Series, key: Looks, notes: Mapping[str, str]) -> Looks:
+    """A colour for each model, which `sizes` gives in order: named if they are few, or else on a scale."""
+    if len(sizes) > MAX_NAMED and sizes.notna().all():
+        shade = plot.shades(axes, sizes, "Parameters")
+        looks = {model: {"color": shade(size), "marker": "o"} for model, size in sizes.items()}
+    else:
+        looks = {model: look(index + 1) for index, model in enumerate(sizes.index)}
+    for model, size in sizes.items():
+        looks[model] |= {"linestyle": "--", "markerfacecolor": "white"} if notes.get(model) else {}
+        if len(sizes) <= MAX_NAMED:
+            about = filter(None, ["" if np.isnan(size) else format_count(size), notes.get(model)])
+            key[f"{plain(model, 24)} ({', '.join(about)})".removesuffix(" ()")] = looks[model]
+    return looks
+
+
+def by_shots(scores: Scores) -> Plot | None:
+    rows = scores.main.query("setting != 'fine-tuned' and shots >= 0").drop_duplicates(
+        ["model", "step", "task", "shots"]
+    )
+    rows = rows[rows.groupby("task")["shots"].transform("nunique") > 1]
+    subjects = {title: scores.placed(own, "params") for title, own in scores.subjects(rows, "shots").items()}
+    subjects = {title: own[own["leads"] | (own["note"] != "")] for title, own in subjects.items() if len(own)}
+    if not subjects:
+        return None
+    plot, key = Plot("shots", _caption("Score by the number of shots, for each size.", scores), len(subjects)), Looks()
+    panels = [_panel(plot, "Shots", own, title, key, log_x=False) for title, own in subjects.items()]
+    models = pd.concat(subjects.values()).groupby("model")[["params", "note"]].first().sort_values("params")
+    looks = _model_looks(plot, panels[-1], models["params"], key, models["note"].to_dict())
+    for axes, (title, own) in zip(panels, subjects.items(), strict=True):
+        counts = np.sort(own["shots"].unique())
+        axes.set_xscale("function", functions=(np.arcsinh, np.sinh))  # logarithmic, with room for 0
+        for model, line in own.sort_values("shots").groupby("model"):
+            plot.bars(axes, model, line["shots"], _ranges(line), {"task": title}, **looks[model])
+        axes.set_xticks(ticks := counts[:: 1 + len(counts) // 9], [f"{count:g}" for count in ticks])
+    return _finish(plot, key)
+
+
+def companions(scores: Scores) -> Plot | None:
+    pairs = []
+    for task, rows in scores.frame.groupby("task", sort=False):
+        metrics = {fold(metric): own for metric, own in rows.groupby("metric", sort=False)}
+        steps = [name for name in (*_EXACT, *metrics) if name in metrics and name not in COMPANIONS]
+        smooth = [name for name in COMPANIONS if name in metrics]
+        if steps and smooth and not lower_is_better(steps[0]):
+            companion = metrics[smooth[0]]
+            pairs.append((steps[0] not in _EXACT, task, metrics[steps[0]], companion))
+    if not pairs:
+        return None
+    shown, key = sorted(pairs, key=lambda pair: pair[0])[:6], Looks()
+    caption = (
+        "Each score beside its continuous companion. A jump in the score alone is an effect of the metric."
+        + f" These are {len(shown)} of {len(pairs)} tasks." * (len(shown) < len(pairs))
+    )
+    plot = Plot("companions", _caption(caption, scores), 2 * len(shown), 2 if len(shown) < 4 else 4, wide=True)
+    for _, task, *sides in shown:
+        for rows in sides:
+            _draw(plot, scores, scores.at_most_shots(rows), _scales(scores)[0], task, key)
+    return _finish(plot, key)
+
+
+def of_scores(scores: Scores) -> list[Plot | None]:
+    return [figure(scores) for figure in (by_scale, gap, by_shots, companions, by_task)]
+
+
+def positions(losses: Mapping[str, Sequence[float | None]], sizes: Mapping[str, float]) -> Plot | None:
+    lines = {}
+    for model, own in losses.items():
+        loss = pd.DataFrame({"x": np.arange(1, len(own) + 1), "y": np.array(own, float)}).query("0 < y < inf")
+        if len(loss):
+            lines[model] = loss.groupby(np.floor(3 * np.log2(loss["x"]))).mean()
+    if not lines:
+        return None
+    caption = "Held-out loss by position in the context, in nats a token, averaged over thirds of an octave."
+    plot, key = Plot("positions", caption), Looks()
+    axes = plot.panel("Position in the context", "Loss")
+    ordered = pd.Series({model: sizes.get(model) for model in lines}, dtype=float).sort_values(kind="stable")
+    for model, own in _model_looks(plot, axes, ordered, key, {}).items():
+        own |= {"marker": ""}
+        plot.line(axes, model, lines[model]["x"], lines[model]["y"], **own)
+    return _finish(plot, key)
