@@ -1,7 +1,6 @@
 """One task on any model: its items are scored in blocks, and each block is saved, so that a rerun resumes."""
 
 import functools
-import hashlib
 import itertools
 import json
 import logging
@@ -29,14 +28,6 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _BLOCK_ITEMS, _BLOCK_TOKENS = 256, 2**15  # on one CPU, about a minute of a small model's work
 Advance = Callable[[float], None]
-
-
-@functools.cache
-def code_digest(*more: str) -> str:
-    """Of the source that can change a score, and of the files that match `more`."""
-    patterns = ("model/*.py", "inference/*.py", "evaluate/*.py", "data/tokenizer.py", "backend.py", *more)
-    files = sorted(path for pattern in patterns for path in provenance.PACKAGE.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _resume(
@@ -188,7 +179,7 @@ class Evaluation:
             "digests": {
                 "model": model.stored.digest,
                 "items": digest_of([self.documents, self.items, drawn]),
-                "code": code_digest(),
+                "code": digest_of(provenance.code_digests(provenance.SCORING)),
             },
         }
         name = re.sub(r"[^\w.-]+", "_", task.name)

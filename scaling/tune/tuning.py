@@ -15,7 +15,7 @@ from scaling.accounting import count_parameters
 from scaling.backend import describe_devices, use_compilation_cache
 from scaling.config import Execution
 from scaling.errors import InputError
-from scaling.evaluate.evaluation import Evaluation, code_digest
+from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.metrics import METRICS, estimate
 from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.task import Task, load_task
@@ -36,7 +36,7 @@ from scaling.tune.tuned import TunedModel
 log = logging.getLogger(__name__)
 
 
-def _draw_examples(evaluation: Evaluation, settings: Finetuning) -> tuple[list[Example], list[Example]]:
+def draw_examples(evaluation: Evaluation, settings: Finetuning) -> tuple[list[Example], list[Example]]:
     """Those to train on and those that select a rate, both from the training split."""
     task, dataset = evaluation.task, evaluation.dataset
     split = task.shots_from if task.shots_from != task.split else "train"
@@ -73,7 +73,7 @@ class _Finetune:
         self.base, self.evaluation, self.out, self.settings, self.execution = base, evaluation, out, settings, execution
         self.task = task = evaluation.task
         self.items = [to_example(task, row) for row in evaluation.rows[: len(evaluation.items)]]
-        self.trained, self.held_out = _draw_examples(evaluation, settings)
+        self.trained, self.held_out = draw_examples(evaluation, settings)
         self.config = base.config.model_copy(update={"vocab": base.config.vocab + NEW_TOKENS * bool(task.choices)})
         # A target ends with the end-of-text token. GPT-1 has none, and gets the one that parts its paragraphs.
         self.vocabulary = dataclasses.replace(base.vocabulary, ends=base.vocabulary.ends or (base.vocabulary.start,))
@@ -95,7 +95,7 @@ class _Finetune:
                 "settings": self.settings.digest(),
                 "training": digest_of([self.trained, self.held_out]),
                 "items": digest_of(self.items),
-                "code": code_digest("tune/*.py", "train/*.py", "config.py", "mesh.py"),
+                "code": digest_of(provenance.code_digests(provenance.FINETUNING)),
             },
         }
 

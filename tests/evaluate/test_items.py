@@ -38,7 +38,7 @@ def jsonl(*rows):
 )
 def test_files_as_people_save_them(files, tmp_path):
     expected = [([f"{text} is"] * 2, ["bad", "good"], label) for text, label in CLEAN]
-    assert [item[1:] for item in items_of(tmp_path, **files)] == expected
+    assert [item[1:4] for item in items_of(tmp_path, **files)] == expected
 
 
 def test_parquet_in_shards_with_nested_fields(tmp_path):
@@ -133,6 +133,7 @@ EXAMPLES = {
     "sst2": ({"sentence": "S", "label": "positive"}, None, 1),
     "cola": ({"sentence": "S", "label": "acceptable"}, None, 1),
     "rte": (PAIR | {"label": "not_entailment"}, None, 1),
+    "stsb": (PAIR | {"label": 3.75}, None, 4),
     "mrpc": (PAIR | {"label": "equivalent"}, None, 1),
     "nq_open": ({"question": "q", "answer": ["x", "y"]}, None, None),
     "lambada_standard": ({"passage": "a b c\n"}, {"text": "a b c"}, None),
@@ -178,7 +179,7 @@ def test_built_in_tasks_read_the_fields_of_their_tfds_builders(tmp_path, monkeyp
         from_tfds, from_file = (
             Evaluation(task, Protocol(), data).items for data in (builder.data_dir, f"{tmp_path}/{name}.jsonl")
         )
-        assert from_tfds == from_file == [Item(1, *from_file[0][1:3], label)], name
+        assert from_tfds == from_file == [Item(1, *from_file[0][1:3], label, 3.75 if task.values else None)], name
 
 
 def test_a_task_that_tfds_lacks_says_where_its_data_is():

@@ -1,0 +1,100 @@
+"""Times fine-tuning beside the `transformers` Trainer with dynamic padding: the same examples, loss, dropout and AdamW.
+
+The sides take turns at an epoch, and each figure is the median of the rounds. Both leave out loading, tokenizing and
+saving. Our first step, which compiles, is shown apart. An epoch this short is too small for the Trainer's grouping by
+length, so that side gets batches from across a sorted pool of 50, and is credited with their tokens.
+
+    python benchmarks/finetune.py --data FOLDER_OF_TASKS --peer PYTHON_WITH_TORCH_AND_ACCELERATE
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from scaling.backend import describe_devices
+from scaling.config import Execution
+from scaling.evaluate import Evaluation, Protocol, load_task
+from scaling.inference import open_model
+from scaling.train.optimizer import pack_hyperparameters
+from scaling.tune.examples import NEW_TOKENS, Encoded, encode
+from scaling.tune.objective import TaskObjective
+from scaling.tune.settings import Finetuning
+from scaling.tune.training import Training
+from scaling.tune.tuning import draw_examples
+
+
+def tokens_in(examples: list[Encoded]) -> int:
+    return sum(len(each.sequences[0]) for each in examples)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--peer", default=sys.executable)
+    parser.add_argument("--model", default="openai-community/openai-gpt")
+    parser.add_argument("--task", default="sst2", choices=["sst2", "cola", "sick", "rte"])
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--aux-weight", type=float, default=0.5)
+    for name, default in {"steps": 3, "batch": 32, "rounds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    batch, steps, task, base = options.batch, options.steps, load_task(options.task), open_model(options.model)
+    settings = Finetuning(
+        examples=max(50, steps) * batch,
+        epochs=1,
+        batch=batch,
+        aux_weight=options.aux_weight,
+        precision=options.precision,
+    )
+    config = base.config.model_copy(update={"vocab": base.config.vocab + NEW_TOKENS})
+    drawn, _ = draw_examples(Evaluation(task, Protocol(), options.data), settings)
+    pool = encode(task, drawn, base.vocabulary, config.vocab, config.context)
+    examples, ordered = pool[: steps * batch], sorted(pool, key=lambda each: len(each.sequences[0]))
+    starts = ((np.arange(steps) + 0.5) / steps * len(pool) - batch / 2).astype(int)
+    grouped = [each for start in starts for each in ordered[start : start + batch]]
+
+    objective = TaskObjective.of(task, settings.aux_weight, settings.dropout)
+    training = Training(base, config, objective, examples, settings, Execution())
+    (rate,), trainer, state = settings.rates(config), training.trainer, training.first_state()
+    hyperparameters = pack_hyperparameters(settings.optimizer(config, rate), 1)
+
+    def ours(steps: int) -> float:
+        nonlocal state
+        start = time.perf_counter()
+        for step in range(steps):
+            state, _ = trainer.step(state, training.batch(step), hyperparameters, trainer.request(0))
+        jax.block_until_ready(state)
+        return time.perf_counter() - start
+
+    print(f"{options.model}, {options.task}, {options.precision}, jax {jax.__version__}, {describe_devices()}")
+    print(
+        f"{len(examples)} examples of {tokens_in(examples) / len(examples):.1f} tokens; our first step: {ours(1):.1f} s"
+    )
+    recipe = settings.model_dump() | {"model": options.model, "rate": rate, "classes": objective.outputs}
+    command = [options.peer, str(Path(__file__).with_name("finetune_peer.py")), json.dumps(recipe)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def theirs(given: list[Encoded]) -> float:
+            rows = [{"input_ids": each.sequences[0].tolist(), "label": int(each.label)} for each in given]
+            print(json.dumps(rows), file=peer.stdin, flush=True)
+            return float(peer.stdout.readline()) * tokens_in(examples) / tokens_in(given)
+
+        theirs(ordered[:batch])
+        rounds = [(ours(steps), theirs(examples), theirs(grouped)) for _ in range(options.rounds)]
+    rates = [[len(examples) / seconds for seconds in side] for side in zip(*rounds, strict=True)]
+    for name, side in zip(("scaling", "Trainer, dynamic padding", "Trainer, also grouped"), rates, strict=True):
+        ratio = statistics.median(rates[0]) / statistics.median(side)
+        print(
+            f"  {name:26}{statistics.median(side):7.2f} examples/s ({min(side):.2f} to {max(side):.2f})  {ratio:.2f}×"
+        )
+
+
+if __name__ == "__main__":
+    main()
