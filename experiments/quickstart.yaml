@@ -16,3 +16,10 @@ model:
 
 train:
   batch_tokens: 1024
+
+# The best model of each budget picks a held-out passage's true continuation: with no shot, with two, and fine-tuned.
+compare:
+  tasks: continuation
+  shots: [0, 2]
+  limit: 1000
+  finetune: {epochs: 1}

@@ -1,5 +1,6 @@
 """The functions behind the commands, for scripts and notebooks."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,19 @@ def _profile(on: PathLike, settings: Changes) -> "Profile":
 
 def _of_study(settings: Changes) -> Changes:
     return {key: value for key, value in (settings or {}).items() if not key.lower().startswith(_PROFILE)}
+
+
+def init(
+    study: PathLike = "study.yaml",
+    *,
+    corpus: PathLike | None = None,
+    chip: str | None = None,
+    hours: float | None = None,
+) -> None:
+    """Writes a commented study, sized to forecast a run of `hours` on one `chip`, or else for a laptop."""
+    from scaling.study.starter import write_starter
+
+    write_starter(storage.absolute(study), os.fspath(corpus) if corpus else None, chip, hours)
 
 
 def describe_plan(

@@ -1,6 +1,7 @@
 """The commands that plan and carry out a study."""
 
 import enum
+import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,6 +80,21 @@ _PLAN_COLUMNS: dict[str, Callable[[Any], str]] = {
     "working_bytes_estimate": lambda size: f"{size / 1e9:.2g} GB",
     "chip_hours": "{:.3g}".format,
 }
+
+
+def init(
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="The file to write.")] = "study.yaml",
+    corpus: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A file, folder or quoted pattern of text.")
+    ] = None,
+    chip: Annotated[str | None, typer.Option(metavar="NAME", help="As in h100 or v5e; by default, a laptop.")] = None,
+    hours: Annotated[float | None, typer.Option(metavar="N", help="The chip-hours that you have in all.")] = None,
+) -> None:
+    """Write a commented study to start from."""
+    from scaling import api
+
+    api.init(study, corpus=corpus, chip=chip, hours=hours)
+    print(f"Wrote {study}. See its runs with: scaling plan {shlex.quote(study)}")
 
 
 def _print_runs(plan: dict[str, Any]) -> None:

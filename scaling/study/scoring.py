@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from scaling import hosts, provenance, storage
 from scaling.backend import choose_backend, describe_devices, use_compilation_cache
 from scaling.config import Execution
-from scaling.errors import Diverged, InputError, Superseded
+from scaling.errors import InputError, Superseded
 from scaling.evaluate import Result, Task
 from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.rows import Dataset
@@ -18,6 +18,7 @@ from scaling.settings import digest_of
 from scaling.study.comparison import Unit
 from scaling.study.folder import StudyFolder
 from scaling.study.table import score_rows
+from scaling.train.loop import Diverged
 from scaling.tune.tuning import finetune
 
 log = logging.getLogger(__name__)
