@@ -22,6 +22,7 @@ from scaling.units import parse_number
 
 MAX_BYTES = 256 * 2**20  # unpacked
 MAX_ROWS = 500_000
+SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}  # as the first cell of a row
 _HEADER_WITHIN = 30  # rows
 _SEPARATORS = ",;\t|"
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "–", "—"}
@@ -75,14 +76,14 @@ class Table:
         return pd.Series([reading[mark] for reading in readings.values()], index=cells.index, dtype=float)
 
     def labels(self, column: str, rows: pd.Index | None = None) -> pd.Series:
-        """The column as text, none missing. Labels that differ only in case, or as 1 and 1.0 do, become the first."""
+        """The column as text, none missing. Labels that differ in case, a final stop, or as 1 and 1.0 do, are one."""
         spellings: dict[str, str] = {}
         labels = {}
         for row, cell in (self.cells[column] if rows is None else self.cells.loc[rows, column]).items():
             if cell is None:
                 raise self.error(row, column, "the value is missing")
             text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # the apostrophe is write_csv's
-            labels[row] = spellings.setdefault(fold(text), text)
+            labels[row] = spellings.setdefault(fold(text).rstrip(".\0"), text)
         return pd.Series(labels, dtype=object)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -71,6 +72,12 @@ class Ablation:
         }
 
 
+def _student(freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return stdtrit(freedom, (1 + LEVEL) / 2)
+
+
 @dataclass(frozen=True, eq=False)
 class _Gaps:
     """Logarithms of ratios between two frontiers, at several scales."""
@@ -81,27 +88,34 @@ class _Gaps:
     freedom: int  # the degrees of freedom of the luck; 0 with one seed
     doubt: np.ndarray  # how far interpolation may have moved each value
     scales: float  # how many independent values they amount to
+    between: float = 0.0  # 0 if they were read at measured points, and 1 if halfway between them
+
+    @cached_property
+    def _scatter(self) -> float | None:
+        """The root mean square about a straight line."""
+        if len(self.values) < 3 or np.ptp(self.log_flops) < _TREND_SPAN:
+            return None
+        line = np.polynomial.Polynomial.fit(self.log_flops, self.values, 1)
+        return np.sqrt(np.mean((self.values - line(self.log_flops)) ** 2))
 
     def estimate(self, weights: np.ndarray) -> Estimate:
-        from scipy.special import stdtrit
-
-        def student(freedom: float) -> float:
-            return stdtrit(freedom, (1 + LEVEL) / 2)
-
-        value = weights @ self.values
+        """Of a weighted sum of the values."""
+        value, count, size = weights @ self.values, len(weights), np.linalg.norm(weights)
         if self.freedom:
             # A seed can be lucky at all scales at once, so the seeds are the samples. Two or three may agree by
-            # chance, so the interval is never narrower than if each scale had luck of its own.
+            # chance, so the interval is never narrower than if each scale had luck of its own, of the usual size.
+            usual = np.linalg.norm(self.luck) / np.sqrt(count)
             noise = max(
-                student(self.freedom) * np.linalg.norm(weights @ self.luck),
-                student(self.freedom * self.scales) * np.linalg.norm(weights[:, None] * self.luck),
+                _student(self.freedom) * np.linalg.norm(weights @ self.luck),
+                _student(self.freedom * self.scales) * size * usual,
             )
-        elif self.scales >= 3 and np.ptp(self.log_flops) > _TREND_SPAN:
-            line = np.polynomial.Polynomial.fit(self.log_flops, self.values, 1)
-            scatter = np.sqrt(np.mean((self.values - line(self.log_flops)) ** 2) * self.scales / (self.scales - 2))
-            # For the same reason, one seed's scatter is not taken to average out over the scales.
-            share = max(abs(weights.sum()), np.linalg.norm(weights) * np.sqrt(len(weights) / self.scales))
-            noise = student(self.scales - 2) * scatter * share
+            if self._scatter:  # real curves have bumps between their points, which all seeds share
+                bumps = np.sqrt(max(0, self._scatter**2 * count / (count - 2) - usual**2))
+                noise = np.hypot(noise, _student(count - 1) * size * bumps * self.between)
+        elif self._scatter is not None and self.scales >= 3:
+            # One seed's scatter cannot show the luck that all its scales share, so allow twice as much of that.
+            share = np.hypot(np.sqrt(2) * weights.sum(), size * np.sqrt(count / self.scales))
+            noise = _student(self.scales - 2) * self._scatter * np.sqrt(self.scales / (self.scales - 2)) * share
         else:
             return Estimate(float(np.exp(value)), None, None)
         reach = np.hypot(noise, np.abs(weights) @ self.doubt)
@@ -144,14 +158,21 @@ def _align(frontiers: tuple[Frontier, Frontier], runs: pd.DataFrame) -> tuple[_C
     return base, variant, int(freedom)
 
 
-def _read_off(own: _Curve, other: _Curve) -> tuple[np.ndarray, ...]:
-    """For each loss of `own` that `other` spans: own's log compute, and the other's with its luck and doubt."""
+class _Readings(NamedTuple):
+    own: np.ndarray  # the log compute of each loss of one curve that the other spans
+    other: np.ndarray  # the other's, for the same loss
+    luck: np.ndarray  # of their difference
+    doubt: np.ndarray
+    along: np.ndarray  # the way from one of the other's points to the next
+
+
+def _read_off(own: _Curve, other: _Curve) -> _Readings:
     from scipy.interpolate import PchipInterpolator
 
     inside = (own.y <= other.y[0]) & (own.y >= other.y[-1]) & (len(other.y) > 1)
     x, y = own.x[inside], own.y[inside]
     if not inside.any():
-        return x, x, own.luck[inside], x
+        return _Readings(x, x, own.luck[inside], x, x)
     floor = _FLOOR * np.exp(other.y[-1])
     height, heights = (-np.log(np.exp(each) - floor) for each in (y, other.y))
     found = np.interp(height, heights, other.x)
@@ -160,25 +181,26 @@ def _read_off(own: _Curve, other: _Curve) -> tuple[np.ndarray, ...]:
     along = ((height - heights[left]) / np.diff(heights)[left])[:, None]
     luck = (1 - along) * other.luck[left] + along * other.luck[left + 1] - own.luck[inside]
     slope = (np.diff(other.x) / np.diff(heights))[left] / (1 - floor / np.exp(y))
-    return x, found, luck * slope[:, None], np.abs(rivals - found).max(axis=0)
+    return _Readings(x, found, luck * slope[:, None], np.abs(rivals - found).max(axis=0), along[:, 0])
 
 
 def _compute_gaps(base: _Curve, variant: _Curve, freedom: int) -> _Gaps:
     """At every loss that one frontier measured and the other spans. Neither is ever extended."""
-    (own, needed, luck, doubt), (spent, found, other_luck, other_doubt) = (
-        _read_off(variant, base),
-        _read_off(base, variant),
-    )
-    values = np.concatenate([needed - own, spent - found])
-    # Where the frontiers lie close, each inner scale is read twice.
-    scales = min(len(values), len(values) / 2 + 1)
+    ahead, back = _read_off(variant, base), _read_off(base, variant)
+    values, along = np.append(ahead.other - ahead.own, back.own - back.other), np.append(ahead.along, back.along)
     return _Gaps(
-        np.append(own, found), values, np.vstack([luck, -other_luck]), freedom, np.append(doubt, other_doubt), scales
+        np.append(ahead.own, back.other),
+        values,
+        np.vstack([ahead.luck, -back.luck]),
+        freedom,
+        np.append(ahead.doubt, back.doubt),
+        scales=min(len(values), len(values) / 2 + 1),  # where the frontiers lie close, each inner scale is read twice
+        between=4 * along @ (1 - along) / max(1, len(along)),
     )
 
 
 def _loss_gaps(base: _Curve, variant: _Curve, freedom: int) -> tuple[_Gaps, float]:
-    """At equal compute, or else scale by scale, or else where compute is most alike. Also gives the ratio of their compute."""
+    """At equal compute, or else scale by scale, or else at the nearest pair. Also gives the ratio of their compute."""
     apart = variant.x[:, None] - base.x
     own, other = np.nonzero(np.abs(apart - apart.flat[np.abs(apart).argmin()]) <= _SAME_COMPUTE)
     if np.abs(apart).min() > _SAME_COMPUTE and len(variant.x) == len(base.x):

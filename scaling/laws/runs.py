@@ -13,7 +13,7 @@ from scaling import storage
 from scaling.errors import InputError
 from scaling.laws import columns
 from scaling.laws.columns import Column
-from scaling.tables import Table, fold, is_missing, read_table
+from scaling.tables import SUMMARIES, Table, fold, is_missing, read_table
 
 Source: TypeAlias = storage.PathLike | pd.DataFrame
 PARAM_COUNTS = {"total": "params", "nonembed": "params_nonembed", "with_head": "params_with_head"}
@@ -24,7 +24,6 @@ _FINISHED = {"done", "finished", "complete", "completed", "success", "succeeded"
 _FAILED = {"failed", "diverged", "crashed", "killed", "oom"}  # these count in any column
 _UNFINISHED = _FAILED | {"fail", "error", "pending", "running", "queued", "stopped", "cancelled", "canceled"}
 _UNFINISHED |= {"preempted", "timeout", "aborted", "incomplete"}
-_SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}
 _GROUPS = {"dataset", "corpus", "data", "tokenizer", "experiment", "variant", "optimizer", "condition", "architecture"}
 _TOKENIZERS = {"tokenizer", "tokeniser", "vocab", "vocab_size", "vocab size", "vocabulary"}
 
@@ -225,7 +224,7 @@ def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str
         if not matches.any():
             raise InputError(f"{table.name}: no row has {header} = {wanted!r}; it has {', '.join(own.unique()[:20])}")
         mark(~matches, f"its {header} is not {wanted}")
-    mark(words.iloc[:, 0].isin(_SUMMARIES), "it sums up other rows")
+    mark(words.iloc[:, 0].isin(SUMMARIES), "it sums up other rows")
     unwanted = list(reasons)
     for header in words:
         if fold(header) in _FAILED:

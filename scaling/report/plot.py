@@ -58,7 +58,7 @@ def _label_ticks(axis: Axis, label: str, most: int) -> None:
     else:
         decades *= 6 / most
         subs = (1, 2, 3, 5) if decades < 1 else (1, 2, 5) if decades < 1.4 else (1, 3) if decades < 2.3 else (1,)
-        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=max(most, 4)))
+        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=most))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda value, _: tick_text(value, label))
 
@@ -91,7 +91,7 @@ class Plot:
         each = (3.0 if self.wide else 3.6) if down == 1 else min(2.5, 1.05 * width / across)
         self.figure = Figure(figsize=(width, height or down * each), layout="constrained")
         self._series: list[pd.DataFrame] = []
-        self._ticks = 6 if across < 4 else 3
+        self._ticks = 6 if across < 4 else 4 if across == 4 else 3
         places = self.figure.add_gridspec(down, across)
         self._places = (places[i] for i in range(panels))
 
@@ -172,6 +172,10 @@ class Plot:
             bar.minorticks_off()
         return scale.to_rgba
 
+    @property
+    def numbers(self) -> pd.DataFrame:
+        return pd.concat(self._series)
+
     def save(self, folder: str) -> bytes:
         """Writes the figure in each format, and its numbers. Returns the SVG."""
         for axes in self.figure.axes:
@@ -186,5 +190,5 @@ class Plot:
             buffer = io.BytesIO()
             self.figure.savefig(buffer, format=suffix, metadata=metadata)
             storage.write_bytes(storage.join(folder, f"{self.name}.{suffix}"), buffer.getvalue())
-        write_csv(storage.join(folder, f"{self.name}.csv"), pd.concat(self._series))
+        write_csv(storage.join(folder, f"{self.name}.csv"), self.numbers)
         return buffer.getvalue()

@@ -146,7 +146,11 @@ def _gpt3(path: str) -> Result:
     remark = (
         "The mean is over the table's rows with the metric acc, and the published column is that of the printed table."
     )
-    plots = [score_figures.by_scale(scores), score_figures.by_task(scores)]
+    plots = [aggregate := score_figures.by_scale(scores), score_figures.by_task(scores)]
+    assert aggregate is not None
+    for end in largest.itertuples():
+        place = (end.params, end.value)
+        aggregate.figure.axes[0].annotate(f"{end.value:.1f}", place, (5, 0), textcoords="offset points", va="center")
     return Findings(scores=scores, extra={"published": published, "remark": remark}), plots
 
 

@@ -15,7 +15,7 @@ from scaling.laws.digits import number
 from scaling.laws.forecast import Z
 from scaling.laws.runs import Source
 from scaling.laws.selection import clusters
-from scaling.tables import Table, fold, is_missing, read_table
+from scaling.tables import SUMMARIES, Table, fold, is_missing, read_table
 from scaling.units import format_count
 
 SETTINGS = ("zero-shot", "one-shot", "few-shot", "fine-tuned")
@@ -53,7 +53,11 @@ def read_scores(source: Source) -> "Scores":
             raise InputError(
                 f"{table.name} has no column {name!r} of a table of scores; it has {columns.listing(table)}"
             )
-    rows = table.cells.index[~table.cells[found["value"].header].map(is_missing).to_numpy(bool)]
+    words = table.cells.map(fold)
+    sums = words.iloc[:, 0].isin(SUMMARIES) & (words[found["model"].header].isin({"", *SUMMARIES}))
+    # A task's first metric stays its first, even where that row has no value.
+    order = words.groupby([found[name].header for name in ("task", "metric") if name in found], sort=False).ngroup()
+    rows = order[~sums & ~words[found["value"].header].map(is_missing)].sort_values(kind="stable").index
     if rows.empty:
         raise InputError(f"{table.name} has no score in its column {found['value'].header!r}")
     frame = pd.DataFrame(np.nan, index=rows, columns=list(columns.SCORE_NAMES)).assign(metric="score", note="")
@@ -79,7 +83,7 @@ def read_scores(source: Source) -> "Scores":
         frame["setting"] = np.where(frame["shots"] > 0, "few-shot", "zero-shot")
     frame = frame.fillna({"step": -1, "flops": 6 * frame["params"] * frame["tokens"]}).drop_duplicates()
     keys = [*MODEL, "task", "metric", "setting", "shots"]
-    for _, twins in frame[frame.duplicated(keys, keep=False)].groupby(keys, dropna=False):
+    for _, twins in frame[frame.duplicated(keys, keep=False)].groupby(keys, dropna=False, sort=False):
         raise InputError(
             f"{table.name}: rows {twins.index[0]} and {twins.index[1]} give different scores for the same model, task, "
             "metric, setting and shots. Keep one, or tell them apart in the column of the model, task or step"
@@ -93,13 +97,13 @@ def read_scores(source: Source) -> "Scores":
 
 
 def _mean(rows: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, int]:
-    """Over the same tasks in every cell, or cells would not compare: the set that keeps the most scores."""
+    """Over the same tasks in every cell, or cells would not compare: the set that keeps most, cells before tasks."""
     cell = rows.groupby(keys, dropna=False).ngroup()
     tasks = rows["task"].groupby(cell).agg(frozenset)
     counts = Counter(tasks)
     shared = max(
         [*counts, frozenset.intersection(*counts)],
-        key=lambda own: len(own) * sum(count for other, count in counts.items() if own <= other),
+        key=lambda own: len(own) * sum(count for other, count in counts.items() if own <= other) ** 2,
     )
     kept = rows[rows["task"].isin(shared) & cell.map(tasks.map(shared.issubset))]
     cells = kept.assign(stderr=kept["stderr"] ** 2).groupby(keys, dropna=False, sort=False)

@@ -47,7 +47,7 @@ class Sweep:
     def finished(self) -> pd.DataFrame:
         """`loss` is the one that compares. Across variants, runs are alike in `scale`, whatever a token costs."""
         runs = self.runs.reindex(columns=list(dict.fromkeys([*self.runs, *_SETTINGS, "budget", "bits_per_byte"])))
-        runs = runs.assign(variant=runs["variant"].fillna("").astype(str))
+        runs = runs.assign(variant=runs["variant"].astype(str) if "variant" in self.runs else "")
         ranks = runs.groupby("variant")[["params", "tokens"]].rank(method="dense")
         runs["scale"] = runs["budget"].astype(float).fillna(ranks["params"] * len(runs) + ranks["tokens"])
         runs["loss"] = runs["loss" if self.loss_is_nats else "bits_per_byte"].astype(float)

@@ -32,8 +32,12 @@ def perplexity(sweep: Sweep) -> Plot | None:
         for variant, own in runs.sort_values(column).groupby("variant"):
             colour = look(sweep.variants.index(variant))["color"]
             lines = [line for _, line in own.groupby("level" if column == "params" else "params")]
+            if len(lines) == len(own) == own[column].nunique():  # a ladder
+                lines = [own]
             colours = (
-                [FAINT if column == "params" else shade(line["params"].iloc[0]) for line in lines] if shade else colour
+                [FAINT if line["params"].nunique() > 1 else shade(line["params"].iloc[0]) for line in lines]
+                if shade
+                else colour
             )
             plot.join(axes, [line[[column, "y"]].to_numpy(float) for line in lines], colours)
             plot.points(axes, variant or "runs", own[column], own["y"], color=shade(own["params"]) if shade else colour)
@@ -107,7 +111,11 @@ def axes_of(sweep: Sweep) -> Plot | None:
     for name, own in slices.items():
         axes = plot.panel(plain(name), scales.label("loss"), log_x=own["x"].min() > 0 and varies(own["x"], 3))
         if own["x"].nunique() <= 8:
-            axes.set_xticks(ticks := own["x"].unique(), [tick_text(tick, "") for tick in ticks], minor=False)
+            axes.set_xticks(
+                ticks := own["x"].unique(),
+                [f"{tick:g}" if tick < 1e5 else format_count(tick) for tick in ticks],
+                minor=False,
+            )
             axes.minorticks_off()
         compute = own.groupby("scale")["flops"].median()
         shade = plot.shades(axes, compute, scales.label("flops")) if len(compute) > 1 else None

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from scaling.cli import laws
 from scaling.errors import InputError
 from scaling.laws import LAWS
-from tests.laws.sweeps import TRUE, sweep, true_best_params, true_loss
+from tests.laws.sweeps import TRUE, ablation, sweep, true_best_params, true_loss
 
 
 def run(*arguments):
@@ -76,6 +76,14 @@ def test_reproduce_prints_both_numbers(folder):
     assert row[:2] == ["b", "0.53"] and float(row[2]) == pytest.approx(0.35 / 0.72, abs=0.01)
 
 
+def test_variants_are_compared(folder):
+    ablation(2, scales=1).rename(columns={"variant": "Idea"}).to_csv(folder / "results.csv", index=False)
+    answer = json.loads(run("fit", folder, "--compare", "idea", "--baseline", "new", "--json"))
+    assert [(effect["variant"], effect["verdict"]) for effect in answer["effects"]] == [("old", "worse")]
+    assert run("fit", folder, "--compare", "idea", "--out", folder).startswith("new is better than old.")
+    assert pd.read_csv(folder / "figures/effects.csv")["high"].item() < 0
+
+
 def test_help_names_every_law():
     assert set(LAWS) <= set(run("fit", "--help").replace(",", " ").replace(".", " ").split())
 
@@ -92,6 +100,8 @@ def test_help_names_every_law():
         (["--column", "loss=x"], "no column 'x'"),
         (["--where", "params=1"], "no row has params"),
         (["--params", "all"], "one of total, nonembed"),
+        (["--compare", "idea", "--budget", "1e21"], "--compare fits no law"),
+        (["--baseline", "old"], "goes with --compare"),
         (["--samples", "1"], "--samples"),
     ],
 )

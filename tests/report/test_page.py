@@ -1,6 +1,5 @@
 import json
 import re
-from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
@@ -9,22 +8,7 @@ import pytest
 from scaling.laws import fit
 from scaling.report import write_fit, write_report
 from tests.laws.sweeps import flops_per_token, study, tiny_loss
-
-MARKUP = '=<script>alert("$x^$")</script>'
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.texts = [], [], []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, text):
-        self.texts.append(text.strip())
+from tests.report.pages import MARKUP, Page
 
 
 def report(folder, runs, curves):
@@ -59,7 +43,7 @@ def test_the_page_opens_with_the_answer_and_lists_every_run(written):
 
 def test_the_page_is_one_file_in_which_text_stays_text(written):
     page = Page(written[0] / "report.html")
-    assert all(link.startswith("data:") for link in page.links) and page.tags.count("img") == 6
+    assert all(link.startswith("data:") for link in page.links) and page.tags.count("img") == 7
     assert "script" not in page.tags and page.texts.count(MARKUP) == 5
     assert f"'{MARKUP}" in pd.read_csv(written[0] / "figures/curves.csv")["series"].array
 
@@ -89,7 +73,7 @@ def test_a_refused_fit_says_why_and_shows_the_rest(tmp_path, status):
     assert fits["law"] is None and fits["refusals"]["law"] in page.texts
     assert set(runs["run"]) <= set(page.texts)
     drawn = {path.stem for path in tmp_path.glob("figures/*")}
-    assert drawn == ({"curves", "isoflop", "kaplan"} if status == "done" else set())
+    assert drawn == ({"curves", "isoflop", "perplexity", "kaplan"} if status == "done" else set())
 
 
 def test_perplexity_on_the_axis(tmp_path):

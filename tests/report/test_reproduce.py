@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import threading
 
+import pandas as pd
 import pytest
 
 from scaling.errors import InputError
@@ -79,3 +80,17 @@ def test_the_authors_own_files(shared_data, server, tmp_path, name, expected, to
     publish(paper, (shared_data / "laws/upstream" / paper.path.rsplit("/", 1)[1]).read_bytes())
     found = ours(papers.reproduce(name, tmp_path / "out", host=host))
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=tolerance)
+
+
+def test_gpt3s_aggregate_figure(shared_data, tmp_path):
+    findings = papers.reproduce("gpt3", tmp_path, shared_data / "laws/gpt3_table_h1.csv")
+    ends = pd.read_csv(tmp_path / "figures/scores.csv").query("x == 175e9")
+    assert ends["y"].round(1).tolist() == [42.4, 50.8, 57.2] and set(ends["task"]) == {"Mean of 41 tasks"}
+    assert list(ours(findings).values()) == pytest.approx(ends["y"].tolist())
+
+
+def test_gpt3_needs_its_own_table(tmp_path):
+    (tmp_path / "other.csv").write_text("model,params,task,shots,score\na,1M,b,0,0.5\n")
+    for data, message in ((None, "Give a copy with --data"), (tmp_path / "other.csv", "is not GPT-3's table")):
+        with pytest.raises(InputError, match=message):
+            papers.reproduce("gpt3", tmp_path, data)
