@@ -1,7 +1,11 @@
 """The processes of a job, and the few things that they must agree on. One process is the simplest case."""
 
+import ctypes
+import functools
+import importlib.util
 import json
 import os
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,12 +19,23 @@ T = TypeVar("T")
 _RELAYED = {error.__name__: error for error in (InputError, Superseded, OSError)}
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """On a CPU each step allocates all its working memory. glibc would return it, and fault every page in again."""
+    has_accelerator = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
+    if platform.libc_ver()[0] == "glibc" and not has_accelerator:
+        arena_max, mmap_max, trim_threshold = -8, -4, -1  # only the first arena can hold a large block
+        for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def connect() -> None:
     """Joins the job's other processes, if the environment names any. It must precede JAX's first use of a device.
 
     SCALING_COORDINATOR is `host:port`, with SCALING_PROCESSES and SCALING_PROCESS_ID; or `auto`, where JAX finds the
     hosts itself (TPU pods, GKE, Slurm).
     """
+    _keep_freed_memory()
     coordinator = os.environ.get("SCALING_COORDINATOR")
     if not coordinator or jax.distributed.is_initialized():
         return
