@@ -24,7 +24,6 @@ from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.inference import open_model
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.tune.examples import NEW_TOKENS, Encoded, encode
-from scaling.tune.objective import TaskObjective
 from scaling.tune.settings import Finetuning
 from scaling.tune.training import Training
 from scaling.tune.tuning import draw_examples
@@ -52,7 +51,7 @@ def main() -> None:
         batch=batch,
         aux_weight=options.aux_weight,
         precision=options.precision,
-    )
+    ).for_model(base.config, None)
     config = base.config.model_copy(update={"vocab": base.config.vocab + NEW_TOKENS})
     drawn, _ = draw_examples(Evaluation(task, Protocol(), options.data), settings)
     pool = encode(task, drawn, base.vocabulary, config.vocab, config.context)
@@ -60,10 +59,9 @@ def main() -> None:
     starts = ((np.arange(steps) + 0.5) / steps * len(pool) - batch / 2).astype(int)
     grouped = [each for start in starts for each in ordered[start : start + batch]]
 
-    objective = TaskObjective.of(task, settings.aux_weight, settings.dropout)
-    training = Training(base, config, objective, examples, settings, Execution())
-    (rate,), trainer, state = settings.rates(config), training.trainer, training.first_state()
-    hyperparameters = pack_hyperparameters(settings.optimizer(config, rate), 1)
+    training = Training(base, config, task, examples, settings, Execution())
+    (rate,), trainer, state = settings.rate, training.trainer, training.first_state()
+    hyperparameters = pack_hyperparameters(settings.optimizer_at(rate, config), 1)
 
     def ours(steps: int) -> float:
         nonlocal state
@@ -77,7 +75,7 @@ def main() -> None:
     print(
         f"{len(examples)} examples of {tokens_in(examples) / len(examples):.1f} tokens; our first step: {ours(1):.1f} s"
     )
-    recipe = settings.model_dump() | {"model": options.model, "rate": rate, "classes": objective.outputs}
+    recipe = settings.model_dump() | {"model": options.model, "rate": rate, "classes": len(task.classes)}
     command = [options.peer, str(Path(__file__).with_name("finetune_peer.py")), json.dumps(recipe)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 

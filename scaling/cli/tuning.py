@@ -27,7 +27,8 @@ def finetune(
     aux_weight: Annotated[
         float | None, typer.Option(metavar="W", help="Of the language-model loss; 0.5 by default.")
     ] = None,
-    dropout: Annotated[float | None, typer.Option(metavar="P", help="0.1 by default.")] = None,
+    dropout: Annotated[float | None, typer.Option(metavar="P", help="0.1 by default; 0 below a width of 512.")] = None,
+    optimizer: Annotated[str | None, typer.Option(metavar="NAME", help="adamw or muon.")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", help="Of a sequence; the context by default.")] = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="The same shape, without pretraining.")] = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Of the examples, the head and the dropout.")] = None,
@@ -49,6 +50,7 @@ def finetune(
         "batch": batch,
         "aux_weight": aux_weight,
         "dropout": dropout,
+        "optimizer": optimizer,
         "max_tokens": max_tokens,
         "from_scratch": from_scratch,
         "seed": seed,

@@ -26,6 +26,7 @@ class StoredModel:
     digest: str  # changes whenever the weights, the settings or the tokenizer may have
     read: Callable[[Abstract], Params]  # the float32 parameters, with the given shardings
     step: int | None = None
+    optimizer: str | None = None  # that pretrained it, if it is a run of ours
 
 
 def kept_steps(run: RunFolder) -> dict[int, str]:
@@ -67,7 +68,9 @@ def open_run(run: RunFolder, step: int | None) -> StoredModel:
     if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
         log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
     vocabulary = Vocabulary.of_run(load_tokenizer(run.path))
-    return StoredModel(spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step)
+    return StoredModel(
+        spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step, spec.optimizer.name
+    )
 
 
 def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary) -> Record:

@@ -59,7 +59,7 @@ def _fullest(amounts: Steps, row_of: Steps) -> Int[np.ndarray, " steps"]:
     return loads.max(1)
 
 
-class Machine(NamedTuple):
+class Costs(NamedTuple):
     """What the choice of a shape weighs."""
 
     shards: int  # the rows are a multiple of this
@@ -68,7 +68,7 @@ class Machine(NamedTuple):
 
 
 class Batches:
-    def __init__(self, examples: Sequence[Encoded], batch: int, epochs: int, seed: int, machine: Machine) -> None:
+    def __init__(self, examples: Sequence[Encoded], batch: int, epochs: int, seed: int, costs: Costs) -> None:
         self.examples, self.seed, self._sequences = examples, seed, max(len(each.sequences) for each in examples)
         lengths = np.array([sum(map(len, each.sequences)) for each in examples])
         predictions = lengths - [each.start * len(each.sequences) for each in examples]
@@ -82,13 +82,13 @@ class Batches:
         def weigh(rows: int) -> tuple[float, int, int]:
             """The least cost with so many rows, and the row length up to which steps then take the narrow shape."""
             needs = np.sort(_fullest(amounts[0], _fill_rows(amounts[0], rows)))
-            costs, narrow = rows * needs * (1 + needs / (2 * machine.width)), np.arange(1, self.steps + 1)
-            totals = narrow * costs + (self.steps - narrow) * costs[-1] + machine.compile_tokens * (needs < needs[-1])
+            each, narrow = rows * needs * (1 + needs / (2 * costs.width)), np.arange(1, self.steps + 1)
+            totals = narrow * each + (self.steps - narrow) * each[-1] + costs.compile_tokens * (needs < needs[-1])
             return totals.min(), rows, needs[totals.argmin()]
 
         # Numbers with many divisors, so that the rows split into micro-batches of a good size.
-        counts = {machine.shards * (odd << power) for odd in (1, 3) for power in range(batch.bit_length())}
-        _, self.rows, narrow = min(weigh(rows) for rows in counts if rows < 2 * batch or rows == machine.shards)
+        counts = {costs.shards * (odd << power) for odd in (1, 3) for power in range(batch.bit_length())}
+        _, self.rows, narrow = min(weigh(rows) for rows in counts if rows < 2 * batch or rows == costs.shards)
         self._row_of = _fill_rows(amounts[0], self.rows)
         needs = np.stack([_fullest(x, self._row_of) for x in amounts], 1)
         self._shapes = np.where(needs[:, :1] <= narrow, needs[needs[:, 0] <= narrow].max(0), needs.max(0))

@@ -40,7 +40,9 @@ def to_example(task: Task, row: Row, labelled: bool = True) -> Example:
     item = to_item(task.model_copy(update={"prompt": ""}) if named else task, row, labelled)
     if form == "multiple_choice":
         pairs = zip(item.prompts, item.answers, strict=True)
-        return Example(item, [(*(named or [a.strip()]), task.before_answer + b.strip()) for a, b in pairs])
+        # Without a mark between them, the two are one text, in which the spaces at the join count.
+        tidy = str.strip if task.before_answer else str
+        return Example(item, [(*(named or [tidy(a)]), task.before_answer + tidy(b)) for a, b in pairs])
     texts = named or (item.prompts[0].strip(),)
     return Example(item, [texts, texts[::-1]] if form == "similarity" else [texts])
 

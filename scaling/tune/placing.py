@@ -6,13 +6,13 @@ import numpy as np
 from scaling.accounting import flops_per_token
 from scaling.config import ModelConfig
 from scaling.mesh import AnyMesh, Axes, sharding
-from scaling.tune.batches import Machine, Packed
+from scaling.tune.batches import Costs, Packed
 
 
-def machine_for(config: ModelConfig, shards: int) -> Machine:
+def costs_for(config: ModelConfig, shards: int) -> Costs:
     # What a device computes while a step compiles: some ten seconds of a CPU, or of an accelerator.
     flops = 1e12 if jax.default_backend() == "cpu" else 1e15 * jax.device_count()
-    return Machine(shards, config.width, flops / flops_per_token(config))
+    return Costs(shards, config.width, flops / flops_per_token(config))
 
 
 def place(batch: Packed, mesh: AnyMesh, micro_batches: int | None = None) -> Packed:

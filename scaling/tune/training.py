@@ -1,5 +1,6 @@
 """A base model and its examples as a job for the pretraining loop."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from scaling import checkpoint, hosts, signals
 from scaling.accounting import flops_per_token
 from scaling.backend import choose_backend, peak_flops
 from scaling.config import Execution, ModelConfig
+from scaling.evaluate.task import Task
 from scaling.inference.runner import abstract_params
 from scaling.inference.stored import StoredModel
 from scaling.layout import choose_layout
@@ -23,7 +25,7 @@ from scaling.train.step import State, shared_trainer
 from scaling.tune.batches import Batches, Packed
 from scaling.tune.examples import Encoded
 from scaling.tune.objective import TaskObjective, with_head
-from scaling.tune.placing import machine_for, place
+from scaling.tune.placing import costs_for, place
 from scaling.tune.settings import Finetuning
 
 
@@ -44,25 +46,31 @@ def check_ending(losses: Sequence[float], batch: int) -> None:
 
 
 class Training:
-    """What the trials of a fine-tune share: all but the rate."""
+    """What the trials of a fine-tune share: all but the rate. `settings` are those of `Finetuning.for_model`."""
 
     def __init__(
         self,
         base: StoredModel,
         config: ModelConfig,
-        objective: TaskObjective,
+        task: Task,
         examples: Sequence[Encoded],
         settings: Finetuning,
         execution: Execution,
     ) -> None:
-        self.base, self.objective, self.settings, self.execution = base, objective, settings, execution
+        self.base, self.settings, self.execution = base, settings, execution
+        self.objective = objective = TaskObjective.of(task, settings.aux_weight, settings.dropout or 0)
         machine, mesh = this_machine(settings.precision), execution.mesh
         shards = max(1, machine.devices // mesh.tensor) if mesh else machine.devices
-        self.batches = Batches(examples, settings.batch, settings.epochs, settings.seed, machine_for(config, shards))
+        costs = costs_for(config, shards)
+        self.batches = Batches(examples, settings.batch, settings.epochs, settings.seed, costs)
+        optimizer = settings.optimizer or "adamw"
         as_rows = config.model_copy(update={"context": self.batches.longest_row})
-        self.layout = layout = choose_layout(as_rows, "adamw", self.batches.rows, execution, machine)
+        layout = choose_layout(as_rows, optimizer, self.batches.rows, execution, machine)
+        # Unrolled layers take longer to compile, which only a long run wins back.
+        unroll = layout.unroll and self.batches.tokens > costs.compile_tokens
+        self.layout = layout = dataclasses.replace(layout, unroll=unroll)
         model = Model(config, choose_backend(settings.precision), layout.remat, layout.unroll)
-        self.trainer = shared_trainer(model, "adamw", make_mesh(layout.mesh), objective)
+        self.trainer = shared_trainer(model, optimizer, make_mesh(layout.mesh), objective)
 
     def first_state(self) -> State:
         model, seed, pretrained = self.trainer.model, self.settings.seed, None
@@ -80,7 +88,7 @@ class Training:
         return Job(
             title=title,
             trainer=self.trainer,
-            optimizer=self.settings.optimizer(model.config, rate),
+            optimizer=self.settings.optimizer_at(rate, model.config),
             schedule=self.settings.schedule(batches.steps),
             init=self.first_state,
             batch=self.batch,

@@ -31,7 +31,7 @@ from scaling.settings import validate
 from scaling.tune.batches import Batches, Packed
 from scaling.tune.examples import Encoded, Example, encode, to_example
 from scaling.tune.objective import TaskObjective
-from scaling.tune.placing import machine_for, place
+from scaling.tune.placing import costs_for, place
 
 log = logging.getLogger(__name__)
 Rows = storage.PathLike | pd.DataFrame | Sequence[Mapping[str, Any]]
@@ -65,7 +65,7 @@ class TunedModel:
         model, mesh = self._model, self.language_model.mesh
         shards, mean_length = ways("batch", mesh), np.mean([sum(map(len, each.sequences)) for each in encoded])
         size = shards * max(1, int((2048 if model.backend.platform == "cpu" else 16384) / mean_length))
-        batches = Batches(encoded, size, 1, 0, machine_for(model.config, shards))
+        batches = Batches(encoded, size, 1, 0, costs_for(model.config, shards))
         forward, found = compile_on(_logits, model, mesh, True, static_argnames="objective"), {}
         with progress_bar(self.task.name, len(encoded), "items") as progress:
             for step in range(batches.steps):

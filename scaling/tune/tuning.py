@@ -28,7 +28,6 @@ from scaling.tables import fold
 from scaling.train.loop import Diverged
 from scaling.tune.examples import NEW_TOKENS, Example, encode, to_example
 from scaling.tune.folder import Trial, TuningFolder
-from scaling.tune.objective import TaskObjective
 from scaling.tune.settings import Finetuning
 from scaling.tune.training import Training
 from scaling.tune.tuned import TunedModel
@@ -48,7 +47,7 @@ def draw_examples(evaluation: Evaluation, settings: Finetuning) -> tuple[list[Ex
     rows = list(dataset.rows(split))
     order = np.random.default_rng([settings.seed, 0]).permutation(len(rows))[: settings.examples]
     examples = [to_example(task, rows[number]) for number in order]
-    held_out = math.ceil(settings.held_out * len(examples)) if len(set(settings.rate)) > 1 else 0
+    held_out = math.ceil(settings.held_out * len(examples)) if len(settings.rate) > 1 else 0
     if len(examples) <= held_out:
         raise InputError(f"the split {split} of {dataset.place} leaves no example to train on")
     return examples[held_out:], examples[:held_out]
@@ -142,15 +141,14 @@ class _Finetune:
         return dataclasses.replace(result, model=self.name, step=self.base.step, params=params)
 
     def run(self, claim: int) -> Record:
-        task, settings, rates = self.task, self.settings, self.settings.rates(self.config)
+        task, settings, rates = self.task, self.settings, self.settings.rate
         encoded = encode(task, self.trained, self.vocabulary, self.config.vocab, self.longest)
         cut, seen = sum(bool(each.cut) for each in encoded), _count_seen(self.items, self.trained)
         if cut:
             log.warning("%d of %d training examples are cut to %d tokens.", cut, len(encoded), self.longest)
         if seen:
             log.warning("%d of the %d reported items are training examples too.", seen, len(self.items))
-        objective = TaskObjective.of(task, settings.aux_weight, settings.dropout)
-        training = Training(self.base, self.config, objective, encoded, settings, self.execution)
+        training = Training(self.base, self.config, task, encoded, settings, self.execution)
         trials = [self._try(training, number, rates, claim) for number in range(len(rates))]
         if not (done := [number for number, trial in enumerate(trials) if trial["status"] == "done"]):
             return {"status": "diverged", "reason": "; ".join(trial["reason"] for trial in trials), "trials": trials}
@@ -210,7 +208,7 @@ def finetune(
     evaluation = Evaluation(task, protocol, None if data is None else storage.absolute(data))
     base = model if isinstance(model, StoredModel) else open_model(model, step)
     folder = TuningFolder(storage.absolute(out))
-    work = _Finetune(base, evaluation, folder, settings, execution)
+    work = _Finetune(base, evaluation, folder, settings.for_model(base.config, base.optimizer), execution)
 
     def start() -> int:
         base.vocabulary.tokenizer.save(folder.path)
