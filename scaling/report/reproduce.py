@@ -143,9 +143,7 @@ def _gpt3(path: str) -> Result:
         )
         for setting, value in printed.items()
     ]
-    remark = (
-        "The mean is over the table's rows with the metric acc, and the published column is that of the printed table."
-    )
+    remark = "The means are over the rows with the metric acc. The published ones are those of the paper's table H.1."
     plots = [aggregate := score_figures.by_scale(scores), score_figures.by_task(scores)]
     assert aggregate is not None
     for end in largest.itertuples():

@@ -54,7 +54,7 @@ def _draw(plot: Plot, scores: Scores, rows: pd.DataFrame, x: str, title: str, ke
         own, colour = placed[placed["setting"] == setting], _COLOURS[setting] if y == "{}" else "0.2"
         if own.empty:
             continue
-        shots = scores.by_setting.query("setting == 'few-shot'")["shots"].unique() if setting == "few-shot" else ()
+        shots = scores.by_setting.query("setting == 'few-shot'")["shots"].unique() if setting == "few-shot" else []
         if y == "{}":
             name = setting.capitalize() + (f" ({shots[0]:g})" if len(shots) == 1 and shots[0] > 0 else "")
             key[name] = {"color": colour, "marker": "o"}
@@ -200,7 +200,7 @@ def positions(losses: Mapping[str, Sequence[float | None]], sizes: Mapping[str, 
     plot, key = Plot("positions", caption), Looks()
     axes = plot.panel("Position in the context", "Loss")
     ordered = pd.Series({model: sizes.get(model) for model in lines}, dtype=float).sort_values(kind="stable")
-    for model, own in _model_looks(plot, axes, ordered, key, {}).items():
-        own |= {"marker": ""}
-        plot.line(axes, model, lines[model]["x"], lines[model]["y"], **own)
+    for model, looks in _model_looks(plot, axes, ordered, key, {}).items():
+        looks["marker"] = ""  # in the legend too
+        plot.line(axes, model, lines[model]["x"], lines[model]["y"], **looks)
     return _finish(plot, key)

@@ -32,7 +32,7 @@ def perplexity(sweep: Sweep) -> Plot | None:
         for variant, own in runs.sort_values(column).groupby("variant"):
             colour = look(sweep.variants.index(variant))["color"]
             lines = [line for _, line in own.groupby("level" if column == "params" else "params")]
-            if len(lines) == len(own) == own[column].nunique():  # a ladder
+            if len(lines) == len(own) and own["level"].nunique() in (1, len(own)):  # a ladder
                 lines = [own]
             colours = (
                 [FAINT if line["params"].nunique() > 1 else shade(line["params"].iloc[0]) for line in lines]
