@@ -3,6 +3,7 @@
 title: Rates
 sizes: [{width: 16}, {width: 32}, {width: 64}, {width: 128}]
 tokens: 300K
+seeds: 2
 tune: {rate_scale: [0.25, 0.5, 1, 2, 4]}
 
 data:

@@ -51,7 +51,7 @@ class Fit:
     def intervals(self) -> dict[str, tuple[float, float]]:
         """90% bootstrap intervals."""
         draws = {name: values for m in self.models for name, values in m.coefficients(m.draws).items()}
-        return {name: tuple(forecast.interval(values).tolist()) for name, values in draws.items()}
+        return {name: forecast.interval_with(self.coefficients[name], values) for name, values in draws.items()}
 
     @property
     def backtests(self) -> list[Backtest]:
@@ -110,8 +110,7 @@ class Fit:
         planner, points = Planner(self.model, self._flop_count), np.vstack([self.model.points[:1], self.model.draws])
         least, most = self.points["flops"].min(), self.points["flops"].max()
         slopes = np.log(planner.best_params(points, most) / planner.best_params(points, least)) / np.log(most / least)
-        low, high = forecast.interval(slopes[1:]).tolist()
-        return float(slopes[0]), low, high
+        return float(slopes[0]), *forecast.interval_with(float(slopes[0]), slopes[1:])
 
     def _planner(self, served: float, unique_tokens: float | None) -> Planner:
         if not self.can_plan:

@@ -78,6 +78,27 @@ def _effective_count(weights: Array) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
+def _rules_out(weights: Array, error: float, least_error: float) -> bool:
+    """A likelihood-ratio test for errors with Laplace's distribution, which Huber's loss nearly assumes."""
+    return bool(2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7)) > _CHI_SQUARE_95)
+
+
+def _raise_floor(problem: Problem, point: Array, weights: Array) -> Array:
+    """A short sweep finds too low an E, and forecasts too low. This takes E as near the usual one as the runs allow."""
+
+    def error(point: Array) -> float:
+        return float(np.average(np.abs(problem.residuals(point)), weights=weights))
+
+    at = problem.law.coefficients.index("E")
+    usual = _USUAL_FLOOR * problem.runs[problem.law.target].to_numpy()[weights > 0].min()
+    for floor in np.linspace(usual, np.exp(point[at]), 4, endpoint=False) if np.exp(point[at]) < usual else ():
+        (raised,) = replace(problem, floor=floor).solve(weights[None])
+        raised[at] = np.log(floor + np.exp(raised[at]))
+        if not _rules_out(weights, error(raised), error(point)):
+            return raised
+    return point
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     problem: Problem
@@ -85,6 +106,7 @@ class Model:
     worth: Array  # how much each run counts when a backtest forecasts it
     samples: int
     seed: int
+    leans_to_usual_floor: bool = False
 
     @property
     def law(self) -> Law:
@@ -92,7 +114,10 @@ class Model:
 
     @cached_property
     def points(self) -> Array:
-        return self.problem.solve(self.weights)
+        points = self.problem.solve(self.weights)
+        if self.leans_to_usual_floor:
+            return np.array([_raise_floor(self.problem, *each) for each in zip(points, self.weights, strict=True)])
+        return points
 
     @cached_property
     def errors(self) -> Array:
@@ -224,6 +249,12 @@ def interval(draws: Array) -> Array:
     return np.quantile(np.nan_to_num(draws, posinf=1e300), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
 
 
+def interval_with(value: float, draws: Array) -> tuple[float, float]:
+    """The draws do not lean to the usual floor, so a value that does may lie just outside theirs."""
+    low, high = interval(draws).tolist()
+    return min(low, value), max(high, value)
+
+
 def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:
     folds = _folds(law, runs)
     weights = frontier_weights(runs, folds) if law.weights == "frontier" else folds.astype(float)
@@ -254,10 +285,8 @@ def choose(
         problems = [Problem(replace(laws[name], weights=weighting), runs) for name in names]
         nested = [Model(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
         for name, model in zip(names, nested, strict=True):
-            # A likelihood-ratio test for errors with Laplace's distribution, which Huber's loss nearly assumes.
-            worse_by = np.log((model.mean_error + 1e-7) / (nested[-1].mean_error + 1e-7))
-            ruled_out = bool(2 * _effective_count(model.weights[0]) * worse_by > _CHI_SQUARE_95)
+            ruled_out = _rules_out(model.weights[0], model.mean_error, nested[-1].mean_error)
             models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model
     # A tie goes to the earlier candidate.
     best = min(models, key=lambda candidate: (candidate.ruled_out, round(candidate.backtest_error or 0, 6)))
-    return best.law, models[best], list(models)
+    return best.law, replace(models[best], leans_to_usual_floor=True), list(models)

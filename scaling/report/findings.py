@@ -9,6 +9,7 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws import Ablation, Allocation, Fit, compare, fit, summary
+from scaling.laws.digits import number
 from scaling.laws.selection import FRESH_EPOCHS
 from scaling.report.scores import Scores
 from scaling.report.sweep import Sweep, varies
@@ -114,6 +115,17 @@ def _describe_repeats(sweep: Sweep) -> list[str]:
     return ["\n".join(lines)]
 
 
+def _describe_forecasts(runs: pd.DataFrame) -> list[str]:
+    checked = runs.dropna(subset=["forecast", "loss"]) if "forecast" in runs else runs[:0]
+    return [
+        f"Forecast made before the run of {number(run['flops'], 3)} FLOPs: {run['forecast']:.4f} "
+        f"(90%: {run['forecast_low']:.4f} to {run['forecast_high']:.4f}). It ended at {run['loss']:.4f}, "
+        f"{'inside' if run['forecast_low'] <= run['loss'] <= run['forecast_high'] else 'OUTSIDE'} the interval: "
+        f"the forecast was off by {run['forecast'] / run['loss'] - 1:+.2%}. The law below includes this run."
+        for run in checked.to_dict("records")
+    ]
+
+
 def of_sweep(sweep: Sweep) -> Findings:
     findings = Findings()
     if len(sweep.variants) > 1:
@@ -132,5 +144,5 @@ def of_sweep(sweep: Sweep) -> Findings:
         findings.remarks.insert(0, text + (f", about a mean of {sweep.means['loss'].iloc[0]:.4f}." if lone else "."))
     elif len(sweep.means) == 1:
         findings.remarks.append(f"The run ended at a held-out loss of {sweep.means['loss'].iloc[0]:.4f}.")
-    findings.remarks[:0] = _describe_repeats(sweep.baseline)
+    findings.remarks[:0] = _describe_forecasts(sweep.runs) + _describe_repeats(sweep.baseline)
     return findings

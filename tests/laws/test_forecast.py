@@ -137,3 +137,18 @@ def test_the_interval_allows_for_a_floor_that_a_short_sweep_cannot_see():
     near, far = law.predict(pd.DataFrame({"N": [5e4, 1e8], "D": [1e6, 2e9]})).itertuples()
     assert near.high < 1.01 * near.loss
     assert far.low < far.loss < 0.7 < 0.6 * (12 / 1e5**0.2 + 22 / 2e6**0.2) < far.high
+
+
+def test_the_default_leans_to_the_usual_floor_only_as_far_as_the_runs_allow():
+    params, tokens = (axis.ravel() for axis in np.meshgrid(np.geomspace(1e6, 1e7, 5), np.geomspace(1e8, 1e9, 4)))
+    runs = pd.DataFrame({"N": params, "D": tokens, "loss": 0.5 + 30 / params**0.2 + 80 / tokens**0.2})
+    assert fit(runs, samples=20).coefficients["E"] == pytest.approx(0.5, abs=0.01)
+    raised = []
+    for seed in range(3):
+        noisy = runs.assign(loss=runs["loss"] * np.random.default_rng(seed).lognormal(0, 0.005, 20))
+        leaning = fit(noisy, samples=20)
+        free = fit(noisy, leaning.law, weights=leaning.model.law.weights, samples=20)
+        raised.append(leaning.coefficients["E"] - free.coefficients["E"])
+        assert leaning.model.mean_error < 1.2 * free.model.mean_error
+        assert leaning.intervals["E"][0] <= leaning.coefficients["E"] <= leaning.intervals["E"][1]
+    assert min(raised) > -1e-6 and max(raised) > 0.1
