@@ -7,13 +7,14 @@ from scaling.errors import InputError
 
 if TYPE_CHECKING:
     from scaling.api import plan, sweep
-    from scaling.inference import load
+    from scaling.inference import export_model, load
     from scaling.laws import fit
     from scaling.tune.tuned import load_tuned
     from scaling.tune.tuning import finetune
 
-__all__ = ["InputError", "finetune", "fit", "load", "load_tuned", "plan", "sweep"]
+__all__ = ["InputError", "export_model", "finetune", "fit", "load", "load_tuned", "plan", "sweep"]
 _HOMES = {
+    "export_model": "inference",
     "finetune": "tune.tuning",
     "fit": "laws",
     "load": "inference",

@@ -91,6 +91,8 @@ def with_head(model: Model, params: Params, draws: Float[Array, "rows width"]) -
         for name, table in params.items()
         if name in ("embedding", "head")
     }
-    # GPT-1's 0.02 at its width; less for the few features that GPT-2's last norm makes huge.
-    head *= 0.02 * (768 / model.config.width) ** 0.5 / jnp.maximum(1, abs(params.get("final_norm_gain", 1)))
+    # GPT-1's 0.02 at its width. GPT-2's last norm makes a few features huge and leaves the others small: the head
+    # evens that out, or the task's gradient would be lost beside the language model's.
+    gain = jnp.maximum(1, abs(params.get("final_norm_gain", 1)))
+    head *= 0.02 * (768 / model.config.width * gain.max() / gain.mean()) ** 0.5 / gain
     return params | tables | {"task_head": head.T, "task_bias": jnp.zeros(len(head))}
