@@ -93,6 +93,6 @@ def with_head(model: Model, params: Params, draws: Float[Array, "rows width"]) -
     }
     # GPT-1's 0.02 at its width. GPT-2's last norm makes a few features huge and leaves the others small: the head
     # evens that out, or the task's gradient would be lost beside the language model's.
-    gain = jnp.maximum(1, abs(params.get("final_norm_gain", 1)))
+    gain = jnp.maximum(1, jnp.abs(params.get("final_norm_gain", jnp.ones(1))))
     head *= 0.02 * (768 / model.config.width * gain.max() / gain.mean()) ** 0.5 / gain
     return params | tables | {"task_head": head.T, "task_bias": jnp.zeros(len(head))}

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -34,7 +34,7 @@ from scaling.tune.objective import TaskObjective
 from scaling.tune.placing import costs_for, place
 
 log = logging.getLogger(__name__)
-Rows = storage.PathLike | pd.DataFrame | Sequence[Mapping[str, Any]]
+Rows: TypeAlias = storage.PathLike | pd.DataFrame | Sequence[Mapping[str, Any]]
 
 
 def _logits(model: Model, params: Params, rows: Packed, *, objective: TaskObjective) -> Array:
@@ -66,7 +66,8 @@ class TunedModel:
         shards, mean_length = ways("batch", mesh), np.mean([sum(map(len, each.sequences)) for each in encoded])
         size = shards * max(1, int((2048 if model.backend.platform == "cpu" else 16384) / mean_length))
         batches = Batches(encoded, size, 1, 0, costs_for(model.config, shards))
-        forward, found = compile_on(_logits, model, mesh, True, static_argnames="objective"), {}
+        forward = compile_on(_logits, model, mesh, to_host=True, static_argnames="objective")
+        found: dict[int, np.ndarray] = {}
         with progress_bar(self.task.name, len(encoded), "items") as progress:
             for step in range(batches.steps):
                 rows = place(batches.packed(step, batches.rows), mesh)
