@@ -26,7 +26,7 @@ class Problem:
 
     law: Law
     runs: pd.DataFrame
-    floor: float = 0.0  # added to the law, so that E can be held at or above it
+    holds_floor: bool = False  # E stays where a search starts
 
     @cached_property
     def _columns(self) -> dict[str, Array]:
@@ -52,7 +52,7 @@ class Problem:
         """A value for each point (leading axes) and each row of `at` (last axis)."""
         with np.errstate(all="ignore"):
             inputs = [np.asarray(at[name], float) for name in self.law.inputs]
-            return self.floor + self.law.function(*inputs, **self.coefficients(points[..., None, :]))
+            return self.law.function(*inputs, **self.coefficients(points[..., None, :]))
 
     def residuals(self, points: Array) -> Array:
         predicted, observed = self.predict(points, self._columns), self._columns[self.law.target]
@@ -66,6 +66,8 @@ class Problem:
         nudged = self.residuals(points[..., None, :] + _NUDGE * np.eye(count + 1, count))
         with np.errstate(all="ignore"):
             slopes = (nudged[..., :-1, :] - nudged[..., -1:, :]) / _NUDGE
+        if self.holds_floor:
+            slopes[..., self.law.coefficients.index("E"), :] = 0
         return np.nan_to_num(slopes, copy=False, posinf=0, neginf=0)
 
     def solve(self, weights: Array) -> Array:

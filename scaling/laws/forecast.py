@@ -20,7 +20,9 @@ _CUTS = (1.5, 3, 10, 30)  # a backtest keeps the runs that are at least this man
 # The laws that are compared by default, by the fewest runs that allow it. The tied law is a last resort, since it
 # assumes the very thing that a sweep is run to measure: how to split compute between size and tokens.
 CANDIDATES = {5: ("tied",), 8: ("chinchilla",), 12: ("chinchilla", "coupled")}
-_USUAL_FLOOR = 0.6  # of the best loss; on eight public tables E is 0.67 to 0.77 of it
+_USUAL_FLOOR, _FLOOR_SPREAD = 0.7, 0.1  # of the best loss; on eight public tables E is 0.67 to 0.77 of it
+_FLOORS_TRIED = 8
+_RUNS_ALIKE = 5  # a wrong form errs alike on neighbouring runs, so this many count as one against the prior
 _CHI_SQUARE_95 = 3.84  # for one coefficient
 
 
@@ -78,25 +80,30 @@ def _effective_count(weights: Array) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
-def _rules_out(weights: Array, error: float, least_error: float) -> bool:
-    """A likelihood-ratio test for errors with Laplace's distribution, which Huber's loss nearly assumes."""
-    return bool(2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7)) > _CHI_SQUARE_95)
+def _deviance(weights: Array, error: Array | float, least_error: float) -> Array:
+    """Twice the log of a likelihood ratio, for errors with Laplace's distribution, which Huber's loss nearly assumes."""
+    return 2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7))
 
 
-def _raise_floor(problem: Problem, point: Array, weights: Array) -> Array:
-    """A short sweep finds too low an E, and forecasts too low. This takes E as near the usual one as the runs allow."""
+def _refit_with_floors(problem: Problem, points: Array, weights: Array, floors: Array) -> Array:
+    """The best point for each row, among those with its E."""
+    starts = points.copy()
+    starts[:, problem.law.coefficients.index("E")] = np.log(floors)
+    return replace(problem, holds_floor=True).descend(starts, weights)[0]
 
-    def error(point: Array) -> float:
-        return float(np.average(np.abs(problem.residuals(point)), weights=weights))
 
-    at = problem.law.coefficients.index("E")
-    usual = _USUAL_FLOOR * problem.runs[problem.law.target].to_numpy()[weights > 0].min()
-    for floor in np.linspace(usual, np.exp(point[at]), 4, endpoint=False) if np.exp(point[at]) < usual else ():
-        (raised,) = replace(problem, floor=floor).solve(weights[None])
-        raised[at] = np.log(floor + np.exp(raised[at]))
-        if not _rules_out(weights, error(raised), error(point)):
-            return raised
-    return point
+def _lean_to_usual_floor(problem: Problem, points: Array, weights: Array) -> Array:
+    """A short sweep hardly shows E, on which a forecast hangs. This is the likeliest point under a prior on it."""
+    least = np.where(weights > 0, problem.runs[problem.law.target].to_numpy(), np.inf).min(axis=1)
+    own = problem.coefficients(points)["E"] / least
+    shares = np.linspace(own, _USUAL_FLOOR, _FLOORS_TRIED + 1)
+    tiled = (np.tile(rows, (_FLOORS_TRIED, 1)) for rows in (points, weights))
+    tried = np.vstack([points, _refit_with_floors(problem, *tiled, (shares[1:] * least).ravel())])
+    tried = tried.reshape(*shares.shape, -1)
+    errors = (np.abs(problem.residuals(tried)) * weights).sum(axis=2) / weights.sum(axis=1)
+    surprise = np.array([_deviance(row, errors[:, i], errors[0, i]) for i, row in enumerate(weights)]).T
+    best = np.nanargmin(surprise / _RUNS_ALIKE + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2, axis=0)
+    return tried[best, np.arange(len(points))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +122,7 @@ class Model:
     @cached_property
     def points(self) -> Array:
         points = self.problem.solve(self.weights)
-        if self.leans_to_usual_floor:
-            return np.array([_raise_floor(self.problem, *each) for each in zip(points, self.weights, strict=True)])
-        return points
+        return _lean_to_usual_floor(self.problem, points, self.weights) if self.leans_to_usual_floor else points
 
     @cached_property
     def errors(self) -> Array:
@@ -220,13 +225,12 @@ class Model:
         return np.maximum(self.noise, np.sqrt((self.errors[0][nearest] ** 2).mean(axis=1)))
 
     @cached_property
-    def _with_usual_floor(self) -> tuple[Problem, Array] | None:
+    def _with_low_usual_floor(self) -> Array | None:
         """A short sweep can miss the floor altogether, and no bootstrap of its runs will find it."""
-        floor = _USUAL_FLOOR * self.problem.runs[self.law.target].min()
+        floor = (_USUAL_FLOOR - _FLOOR_SPREAD) * self.problem.runs[self.law.target].min()
         if self.coefficients(self.points[0]).get("E", floor) >= floor:
             return None
-        problem = replace(self.problem, floor=floor)
-        return problem, problem.solve(self.weights[:1])[0]
+        return _refit_with_floors(self.problem, self.points[:1], self.weights[:1], np.array([floor]))[0]
 
     def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
         """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
@@ -239,9 +243,8 @@ class Model:
             below, above = np.log(np.maximum(ends, 1e-12) / value)
         rest = Z * np.hypot(noise, self.drift * self.distance(at))
         low, high = value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
-        if self._with_usual_floor:
-            problem, point = self._with_usual_floor
-            high = np.where(self.distance(at) > 0, np.maximum(high, problem.predict(point, at)), high)
+        if (point := self._with_low_usual_floor) is not None:
+            high = np.where(self.distance(at) > 0, np.maximum(high, self.problem.predict(point, at)), high)
         return value, low, high
 
 
@@ -285,7 +288,7 @@ def choose(
         problems = [Problem(replace(laws[name], weights=weighting), runs) for name in names]
         nested = [Model(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
         for name, model in zip(names, nested, strict=True):
-            ruled_out = _rules_out(model.weights[0], model.mean_error, nested[-1].mean_error)
+            ruled_out = bool(_deviance(model.weights[0], model.mean_error, nested[-1].mean_error) > _CHI_SQUARE_95)
             models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model
     # A tie goes to the earlier candidate.
     best = min(models, key=lambda candidate: (candidate.ruled_out, round(candidate.backtest_error or 0, 6)))
