@@ -85,25 +85,21 @@ def _deviance(weights: Array, error: Array | float, least_error: float) -> Array
     return 2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7))
 
 
-def _refit_with_floors(problem: Problem, points: Array, weights: Array, floors: Array) -> Array:
-    """The best point for each row, among those with its E."""
-    starts = points.copy()
+def _refit_with_floors(problem: Problem, point: Array, weights: Array, floors: Array) -> Array:
+    """For each floor, the best point that has it as its E."""
+    starts = np.tile(point, (len(floors), 1))
     starts[:, problem.law.coefficients.index("E")] = np.log(floors)
-    return replace(problem, holds_floor=True).descend(starts, weights)[0]
+    return replace(problem, holds_floor=True).descend(starts, np.tile(weights, (len(floors), 1)))[0]
 
 
-def _lean_to_usual_floor(problem: Problem, points: Array, weights: Array) -> Array:
+def _lean_to_usual_floor(problem: Problem, point: Array, weights: Array) -> Array:
     """A short sweep hardly shows E, on which a forecast hangs. This is the likeliest point under a prior on it."""
-    least = np.where(weights > 0, problem.runs[problem.law.target].to_numpy(), np.inf).min(axis=1)
-    own = problem.coefficients(points)["E"] / least
-    shares = np.linspace(own, _USUAL_FLOOR, _FLOORS_TRIED + 1)
-    tiled = (np.tile(rows, (_FLOORS_TRIED, 1)) for rows in (points, weights))
-    tried = np.vstack([points, _refit_with_floors(problem, *tiled, (shares[1:] * least).ravel())])
-    tried = tried.reshape(*shares.shape, -1)
-    errors = (np.abs(problem.residuals(tried)) * weights).sum(axis=2) / weights.sum(axis=1)
-    surprise = np.array([_deviance(row, errors[:, i], errors[0, i]) for i, row in enumerate(weights)]).T
-    best = np.nanargmin(surprise / _RUNS_ALIKE + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2, axis=0)
-    return tried[best, np.arange(len(points))]
+    least = problem.runs[problem.law.target].min()
+    shares = np.linspace(problem.coefficients(point)["E"] / least, _USUAL_FLOOR, _FLOORS_TRIED + 1)
+    tried = np.vstack([point, _refit_with_floors(problem, point, weights, shares[1:] * least)])
+    errors = np.average(np.abs(problem.residuals(tried)), axis=1, weights=weights)
+    surprise = _deviance(weights, errors, errors[0]) / _RUNS_ALIKE + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2
+    return tried[np.nanargmin(surprise)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +118,9 @@ class Model:
     @cached_property
     def points(self) -> Array:
         points = self.problem.solve(self.weights)
-        return _lean_to_usual_floor(self.problem, points, self.weights) if self.leans_to_usual_floor else points
+        if self.leans_to_usual_floor:  # the backtests measure the form's own error, so they get no prior
+            points[0] = _lean_to_usual_floor(self.problem, points[0], self.weights[0])
+        return points
 
     @cached_property
     def errors(self) -> Array:
@@ -230,7 +228,7 @@ class Model:
         floor = (_USUAL_FLOOR - _FLOOR_SPREAD) * self.problem.runs[self.law.target].min()
         if self.coefficients(self.points[0]).get("E", floor) >= floor:
             return None
-        return _refit_with_floors(self.problem, self.points[:1], self.weights[:1], np.array([floor]))[0]
+        return _refit_with_floors(self.problem, self.points[0], self.weights[0], np.array([floor]))[0]
 
     def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
         """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
