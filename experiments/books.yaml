@@ -1,4 +1,4 @@
-# Six IsoFLOP curves over 300 times the compute, then a forecast of ten times the largest, and the run that checks it.
+# Six IsoFLOP curves over 300 times the compute, then a forecast of 13 times the largest, and the run that checks it.
 # Give it about 90 MB of prose, such as 150 novels from Project Gutenberg:
 #   scaling sweep books --corpus 'books/*.txt' --out DIR
 title: Books
@@ -6,7 +6,7 @@ budgets: [1e10, 3e10, 1e11, 3e11, 1e12, 3e12]
 sizes_per_budget: 5
 size_step: 1.7
 tokens_per_param: 15
-confirm: 3e13
+confirm: 4e13
 
 data:
   sources: {path: books, tokens: 45M}

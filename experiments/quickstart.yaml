@@ -22,4 +22,4 @@ compare:
   tasks: continuation
   shots: [0, 2]
   limit: 1000
-  finetune: {epochs: 1}
+  finetune: {epochs: 2}

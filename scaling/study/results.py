@@ -53,7 +53,7 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         for run in plan.runs
         if run.id in scored and "validation" in results.get(run.id, ())
     }
-    units = {unit: result for unit in plan.units if (result := folder.unit(unit.id).result())}
+    units = {unit.title: result for unit in plan.units if (result := folder.unit(unit.id).result())}
     summary = write_report(
         folder.path,
         title=plan.title,
@@ -65,7 +65,5 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         tokenizers=tokenizer_table(folder, plan.runs) if plan.runs else None,
         rules=rules,
     )
-    missing = [
-        f"No score for {unit.title}: {result['reason']}." for unit, result in units.items() if "reason" in result
-    ]
+    missing = [f"No score for {title}: {result['reason']}." for title, result in units.items() if "reason" in result]
     return runs, tasks, "\n".join([summary, *missing])

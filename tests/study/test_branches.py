@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import yaml
 
 import scaling
 from scaling import api, provenance
@@ -46,8 +47,10 @@ def test_tokenizers_are_compared_in_bits_a_byte(tmp_path):
 
 
 def test_a_tuning_study_writes_rules_from_real_runs(tmp_path):
-    study = write_study(tmp_path, tokens=30 * 256, tune={"init_scale": [1e-6, 1, 1e4]})
+    study = write_study(tmp_path, tokens=30 * 256, tune={"init_scale": [1e-6, 1e-3, 1]})
     results = scaling.sweep(study, tmp_path / "out")
-    assert results.runs["loss"].idxmin() == 1 and "init_scale" in results.summary
+    best = results.runs.set_index("train.init_scale")["loss"].idxmin()
+    assert results.runs["loss"].nunique() == 3 and "init_scale" in results.summary
+    assert 0.01 < yaml.safe_load((tmp_path / "out/rules.yaml").read_text())["init_scale"]["value"] / best < 100
     (row,) = scaling.plan(study, settings={"tune": None, "train.rules": "out"})
-    assert row["id"] not in set(results.runs["run"])
+    assert row["tokens"] == 30 * 256

@@ -33,7 +33,8 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def copy(finished, tmp_path):
+def copy(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("scaling.study.results.write_report", lambda *_, **__: "")  # drawing is slow
     return shutil.copytree(finished, tmp_path / "moved")
 
 
