@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scaling import api
+from scaling import api, hosts
 from scaling.accounting import count_parameters
 from scaling.backend import choose_backend
 from scaling.data.batches import TrainingRows, ValidationRows
@@ -75,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("corpus")
     parser.add_argument("--peer", default=sys.executable)
     arguments = parser.parse_args()
+    hosts.connect()
     with tempfile.TemporaryDirectory() as temporary:
         for each in SIZES:
             compare(arguments.corpus, arguments.peer, Path(temporary), each)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import jax
 
+from scaling import hosts
 from scaling.backend import describe_devices
 from scaling.config import Execution
 from scaling.recipe import Recipe
@@ -68,5 +69,6 @@ if __name__ == "__main__":
     parser.add_argument("--peer", default=sys.executable)
     parser.add_argument("--precision", default="auto")
     arguments = parser.parse_args()
+    hosts.connect()
     for chosen in arguments.shapes:
         compare(chosen, arguments.peer, ["transformers", "plain"], arguments.precision)

@@ -8,12 +8,25 @@ from scaling.errors import InputError
 if TYPE_CHECKING:
     from scaling.api import plan, sweep
     from scaling.inference import export_model, load
-    from scaling.laws import fit
+    from scaling.laws import compare, fit
+    from scaling.report import write_fit
     from scaling.tune.tuned import load_tuned
     from scaling.tune.tuning import finetune
 
-__all__ = ["InputError", "export_model", "finetune", "fit", "load", "load_tuned", "plan", "sweep"]
+__all__ = [
+    "InputError",
+    "compare",
+    "export_model",
+    "finetune",
+    "fit",
+    "load",
+    "load_tuned",
+    "plan",
+    "sweep",
+    "write_fit",
+]
 _HOMES = {
+    "compare": "laws",
     "export_model": "inference",
     "finetune": "tune.tuning",
     "fit": "laws",
@@ -21,6 +34,7 @@ _HOMES = {
     "load_tuned": "tune.tuned",
     "plan": "api",
     "sweep": "api",
+    "write_fit": "report",
 }
 
 

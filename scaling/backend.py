@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import platform
 import time
@@ -68,6 +69,10 @@ def peak_flops(backend: Backend) -> float:
             seconds.append(time.perf_counter() - start)
     # Virtual CPU devices share their host's cores.
     return 2 * size**3 / min(seconds) * (jax.process_count() if backend.platform == "cpu" else jax.device_count())
+
+
+def device_memory() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def describe_devices() -> str:

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ import pandas as pd
 
 from scaling import storage
 from scaling.errors import InputError
-from scaling.units import parse_number
+from scaling.units import fold, parse_number
 
 MAX_BYTES = 256 * 2**20  # unpacked
 MAX_ROWS = 500_000
@@ -33,11 +32,6 @@ _NUMBER = {
 }
 
 Row = tuple[int, Sequence[Any]]  # its number, as an editor shows it, and its cells
-
-
-def fold(cell: object) -> str:
-    """A cell's text for comparing: plain forms of characters, lower case, no outer space."""
-    return "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().casefold()
 
 
 def is_missing(cell: object) -> bool:

@@ -1,9 +1,15 @@
-"""Numbers as researchers write them: 70M, 20B, 1.4e12."""
+"""Numbers and names as researchers write them: 70M, 1.4e12, Val Loss."""
 
 import math
+import unicodedata
 from decimal import Decimal, InvalidOperation
 
 _EXPONENTS = {"k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+
+
+def fold(cell: object) -> str:
+    """A cell's text for comparing: plain forms of characters, lower case, no outer space."""
+    return "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().casefold()
 
 
 def parse_number(text: str) -> float:

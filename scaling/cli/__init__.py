@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(study.sweep, study.plan, study.prepare, study.train, study.report),
+    *(study.init, study.sweep, study.plan, study.prepare, study.train, study.report),
     *(laws.fit, laws.reproduce),
     *(cluster.launch, cluster.status, cluster.cancel),
     *(machine.doctor, machine.bench),

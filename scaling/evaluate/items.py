@@ -9,7 +9,7 @@ from scaling.errors import InputError
 from scaling.evaluate.rows import Row
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import Template
-from scaling.tables import fold
+from scaling.units import fold
 
 
 class Item(NamedTuple):

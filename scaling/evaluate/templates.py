@@ -12,7 +12,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from scaling.errors import InputError
-from scaling.tables import fold
+from scaling.units import fold
 
 
 def as_text(value: Any) -> str:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from scaling.accounting import count_parameters
-from scaling.backend import Backend
+from scaling.backend import Backend, device_memory
 from scaling.config import MeshConfig, ModelConfig
 from scaling.errors import InputError
 from scaling.mesh import AnyMesh, Axes, constrain, make_mesh, sharding, ways
@@ -27,10 +27,6 @@ NOWHERE = 2**30  # a slot past the end of any cache: what is stored there is dro
 def bucket(size: int, least: int = 1) -> int:
     """Sizes are rounded up to powers of two, so that few shapes are compiled."""
     return max(least, 1 << (int(size) - 1).bit_length()) if size else least
-
-
-def device_memory() -> float:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def choose_mesh(config: ModelConfig, given: MeshConfig | None) -> Mesh:

@@ -14,7 +14,7 @@ from scaling.laws.digits import number
 from scaling.laws.forecast import LEVEL
 from scaling.laws.frontier import Frontier, frontier, with_cells
 from scaling.laws.runs import Reading, Runs, Source, read_runs
-from scaling.tables import fold
+from scaling.units import fold
 
 MAX_VARIANTS = 200
 _FLOOR = 0.6  # of the best loss. Above such a floor, loss is nearly a power of compute, and so easy to interpolate

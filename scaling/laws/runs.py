@@ -13,7 +13,8 @@ from scaling import storage
 from scaling.errors import InputError
 from scaling.laws import columns
 from scaling.laws.columns import Column
-from scaling.tables import SUMMARIES, Table, fold, is_missing, read_table
+from scaling.tables import SUMMARIES, Table, is_missing, read_table
+from scaling.units import fold
 
 Source: TypeAlias = storage.PathLike | pd.DataFrame
 PARAM_COUNTS = {"total": "params", "nonembed": "params_nonembed", "with_head": "params_with_head"}

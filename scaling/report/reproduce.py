@@ -20,8 +20,8 @@ from scaling.report.findings import Findings
 from scaling.report.page import write_page
 from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
-from scaling.tables import fold, read_table
-from scaling.units import format_count
+from scaling.tables import read_table
+from scaling.units import fold, format_count
 
 HOST = "https://raw.githubusercontent.com"
 _MAX_DOWNLOAD = 16 * 2**20

@@ -15,8 +15,8 @@ from scaling.laws.digits import number
 from scaling.laws.forecast import Z
 from scaling.laws.runs import Source
 from scaling.laws.selection import clusters
-from scaling.tables import SUMMARIES, Table, fold, is_missing, read_table
-from scaling.units import format_count
+from scaling.tables import SUMMARIES, Table, is_missing, read_table
+from scaling.units import fold, format_count
 
 SETTINGS = ("zero-shot", "one-shot", "few-shot", "fine-tuned")
 COMPANIONS = ("choice_prob", "logprob", "perplexity", "ppl")  # continuous, the most telling first

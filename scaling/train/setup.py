@@ -1,10 +1,8 @@
 """Puts a run's settings on this machine's devices."""
 
-import math
-
 import jax
 
-from scaling.backend import choose_backend
+from scaling.backend import choose_backend, device_memory
 from scaling.config import Execution, ModelConfig, Precision
 from scaling.layout import Layout, Machine, choose_layout
 from scaling.mesh import make_mesh
@@ -14,8 +12,7 @@ from scaling.train.step import Trainer, shared_trainer
 
 def this_machine(precision: Precision) -> Machine:
     backend = choose_backend(precision)
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    return Machine(backend.platform, jax.device_count(), memory, backend.dtype.itemsize)
+    return Machine(backend.platform, jax.device_count(), device_memory(), backend.dtype.itemsize)
 
 
 def set_up(

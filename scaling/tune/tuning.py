@@ -24,13 +24,13 @@ from scaling.inference.scoring import Span, score_spans
 from scaling.inference.stored import StoredModel, describe_model
 from scaling.records import Record
 from scaling.settings import digest_of, validate
-from scaling.tables import fold
 from scaling.train.loop import Diverged
 from scaling.tune.examples import NEW_TOKENS, Example, encode, to_example
 from scaling.tune.folder import Trial, TuningFolder
 from scaling.tune.settings import Finetuning
 from scaling.tune.training import Training
 from scaling.tune.tuned import TunedModel
+from scaling.units import fold
 
 log = logging.getLogger(__name__)
 
