@@ -1,6 +1,6 @@
 """The time that the default recipe takes to reach the held-out loss of GPT-2 with AdamW in compiled PyTorch.
 
-Both sides have the same depth, width, tokens and precision. The peer trains once at each of its rates, and its best loss
+Both sides have the same depth, width, tokens and precision. The peer trains once at each rate, and its best loss
 is the goal. We then train runs of growing length, each from the start, and time the first that reaches the goal.
 Compiling and validating are left out of both times.
 

@@ -1,7 +1,7 @@
 """The functions behind the commands, for scripts and notebooks."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +81,7 @@ def describe_plan(
             row |= profile.describe(run.spec, definition.execution)
             row["chip_hours"] *= trained[run.id] / run.spec.tokens
         rows.append({"id": run.id, **row})
-    once = {row["id"]: row for row in rows}.values()
+    once: Collection[dict[str, Any]] = {row["id"]: row for row in rows}.values()
     return {
         "runs": rows,
         "units": [{"id": unit.id, "title": unit.title} for unit in plan_units(definition, base, runs)],

@@ -110,7 +110,7 @@ def _choice_probability(record: Record) -> Counts:
 
 def expected_score(logprobs: Sequence[float], values: Sequence[float]) -> float:
     """The mean of the choices' values, weighted by their probabilities."""
-    return float(np.exp(logprobs - np.logaddexp.reduce(logprobs)) @ values)
+    return float(np.exp(np.subtract(logprobs, np.logaddexp.reduce(logprobs))) @ values)
 
 
 def _moments(x: float, y: float) -> Counts:

@@ -80,8 +80,8 @@ def _effective_count(weights: Array) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
-def _deviance(weights: Array, error: Array | float, least_error: float) -> Array:
-    """Twice the log of a likelihood ratio, for errors with Laplace's distribution, which Huber's loss nearly assumes."""
+def _deviance(weights: Array, error: Array | float, least_error: float) -> Array | float:
+    """Twice a log likelihood ratio, for errors with Laplace's distribution, which Huber's loss nearly assumes."""
     return 2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7))
 
 

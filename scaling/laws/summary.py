@@ -38,8 +38,10 @@ def describe_backtest(fit: Fit) -> str:
     test = fit.backtest
     if test is None:
         return "No backtest: without the largest runs, too few are left to fit. Add smaller runs to get one."
+    plain = " or the prior on E" if fit.model.leans_to_usual_floor else ""
     return (
-        f"Backtest: fitted without the largest {test.held_out} of {len(fit.points)} (a step of {times(test.reach)}), "
+        f"Backtest: fitted without the largest {test.held_out} of {len(fit.points)} "
+        f"(a step of {times(test.reach)}){plain}, "
         f"it missed their {fit.model.law.target.replace('_', ' ')} by {test.error:.2%} on average."
     )
 

@@ -111,7 +111,7 @@ def pretrain(
         sets = validate(loop.state.params)
         if broken := [name for name, scores in sets.items() if not math.isfinite(scores["loss"])]:
             raise Diverged(f"the loss on {broken[0]} is not finite")
-        # A sound model may be worse than guessing on a named set of another language, or after learning a text by heart.
+        # A sound model may be worse than guessing on a set in another language, or after learning a text by heart.
         on_own_kind = not (spec.data.validation or spec.unique_tokens)
         own_loss = sets[spec.data.main_validation]["loss"] if on_own_kind else loop.metrics.rows[-1]["loss"]
         check_ending([row["loss"] for row in loop.metrics.rows], own_loss, spec.model.vocab)

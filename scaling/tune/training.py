@@ -85,6 +85,8 @@ class Training:
 
     def job(self, title: str, rate: float) -> Job:
         model, batches = self.trainer.model, self.batches
+        # Attention is left out of the count, and so is the language model's head where it does not run.
+        counted = model.config.model_copy(update={"context": 1} | ({} if self.objective.aux_weight else {"vocab": 1}))
         return Job(
             title=title,
             trainer=self.trainer,
@@ -95,7 +97,7 @@ class Training:
             batch_tokens=round(batches.tokens / batches.steps),
             validate=lambda params: {},
             diverged_above=4 * math.log(model.config.vocab) * (1 + self.objective.aux_weight),
-            peak_rate=peak_flops(model.backend) / flops_per_token(model.config.model_copy(update={"context": 1})),
+            peak_rate=peak_flops(model.backend) / flops_per_token(counted),
             ends_with_optimizer=False,
         )
 
