@@ -26,7 +26,7 @@ from scaling.study.folder import StudyFolder
 
 CONTEXT, VOCAB = 64, 512
 # Layers, width, the peer's tokens, its sequences a step, and its rates. Smaller batches than our rule's suit it better.
-SIZES = [(2, 32, 1_000_000, 8, (3e-3, 6e-3, 1.2e-2)), (3, 96, 2_000_000, 16, (1.5e-3, 3e-3, 6e-3))]
+SIZES = [(2, 32, 1_000_000, 8, (6e-3, 1.2e-2, 2.4e-2, 4.8e-2)), (3, 96, 2_000_000, 16, (3e-3, 6e-3, 1.2e-2))]
 
 
 def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
@@ -35,7 +35,7 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
         f"data: {{tokenizer: {{vocab: {VOCAB}, sample_bytes: 4M}}, held_out_bytes: 400K}}\n"
         f"model: {{context: {CONTEXT}, layers: {layers}, width: {width}}}"
     )
-    folder, lengths = StudyFolder(str(work / str(width))), [round(tokens / 2 ** (n / 2)) for n in range(10, -1, -1)]
+    folder, lengths = StudyFolder(str(work / str(width))), [round(tokens / 2 ** (n / 4)) for n in range(16, -1, -1)]
     given = {"corpus": [corpus], "settings": {"tokens": lengths}}
     api.prepare(study, folder.path, **given)
     runs = folder.read().runs

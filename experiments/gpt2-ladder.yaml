@@ -1,4 +1,4 @@
-# Zero-shot, few-shot and fine-tuned on three published models. It downloads 2.4 GB of weights, and needs 12 GB of memory.
+# Zero-shot, few-shot and fine-tuned on three published models. It downloads 2.4 GB of weights, and needs 11 GB of memory.
 # SST-2 comes from TFDS. SICK does not, so give a folder that holds sick/train and sick/validation (and perhaps sst2/):
 #   scaling sweep gpt2-ladder --set compare.data=FOLDER --out DIR
 title: GPT-2 ladder

@@ -1,5 +1,7 @@
 """Runs the commands and programs on the pages in docs/jobs, with each study made small first."""
 
+import argparse
+import inspect
 import json
 import re
 import shlex
@@ -13,7 +15,7 @@ import yaml
 
 from scaling import api
 from tests.laws.sweeps import sweep
-from tests.support import ROOT, prose, run, run_folders, write_jsonl, write_study
+from tests.support import ROOT, prose, run, run_folders, write_study
 
 TINY = {"model": {"context": 16}, "data": {"sources": "texts", "tokenizer": {"vocab": 300}}}
 
@@ -46,7 +48,9 @@ def follow(page, folder, smaller=None):
 def texts(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     (tmp_path / "texts").mkdir()
-    write_jsonl(tmp_path / "texts/all.jsonl", prose(400))
+    for module in (argparse, inspect, subprocess):
+        (tmp_path / f"texts/{module.__name__}.txt").write_text(inspect.getsource(module), "utf-8")
+    (tmp_path / "texts/short.txt").write_text(inspect.getsource(shlex), "utf-8")
 
 
 def test_sizing_a_run(tmp_path, texts):

@@ -50,8 +50,11 @@ class Fit:
     @cached_property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """90% bootstrap intervals."""
-        draws = {name: values for m in self.models for name, values in m.coefficients(m.draws).items()}
-        return {name: forecast.interval_with(self.coefficients[name], values) for name, values in draws.items()}
+        return {
+            name: forecast.interval_with(model.coefficients(model.plausible)[name], draws)
+            for model in self.models
+            for name, draws in model.coefficients(model.draws).items()
+        }
 
     @property
     def backtests(self) -> list[Backtest]:
@@ -107,10 +110,10 @@ class Fit:
         """The power of compute by which the best size grows across the table, and the ends of its interval."""
         if not self.can_plan:
             return None
-        planner, points = Planner(self.model, self._flop_count), np.vstack([self.model.points[:1], self.model.draws])
+        planner, points = Planner(self.model, self._flop_count), np.vstack([self.model.plausible, self.model.draws])
         least, most = self.points["flops"].min(), self.points["flops"].max()
         slopes = np.log(planner.best_params(points, most) / planner.best_params(points, least)) / np.log(most / least)
-        return float(slopes[0]), *forecast.interval_with(float(slopes[0]), slopes[1:])
+        return float(slopes[0]), *forecast.interval_with(*np.split(slopes, [len(self.model.plausible)]))
 
     def _planner(self, served: float, unique_tokens: float | None) -> Planner:
         if not self.can_plan:

@@ -93,13 +93,19 @@ def _refit_with_floors(problem: Problem, point: Array, weights: Array, floors: A
 
 
 def _lean_to_usual_floor(problem: Problem, point: Array, weights: Array) -> Array:
-    """A short sweep hardly shows E, on which a forecast hangs. This is the likeliest point under a prior on it."""
-    least = problem.runs[problem.law.target].min()
+    """A short sweep hardly shows E, on which a forecast hangs.
+
+    This gives the likeliest point under a prior on E, then those at the ends of the range that the prior leaves open.
+    """
+    least = problem.predict(point, problem.runs).min()  # by the law, since the least in the table may be a slip
     shares = np.linspace(problem.coefficients(point)["E"] / least, _USUAL_FLOOR, _FLOORS_TRIED + 1)
     tried = np.vstack([point, _refit_with_floors(problem, point, weights, shares[1:] * least)])
     errors = np.average(np.abs(problem.residuals(tried)), axis=1, weights=weights)
     surprise = _deviance(weights, errors, errors[0]) / _RUNS_ALIKE + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2
-    return tried[np.nanargmin(surprise)]
+    best = np.nanargmin(surprise)
+    doubt = Z * _FLOOR_SPREAD * np.sqrt(best / _FLOORS_TRIED)  # the share of the way that E moved is the prior's weight
+    ends = np.clip(shares[best] + np.array([-doubt, doubt]), 1e-9, max(0.95, shares[best])) * least
+    return np.vstack([tried[best], *(_refit_with_floors(problem, tried[best], weights, ends) if best else ())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +122,19 @@ class Model:
         return self.problem.law
 
     @cached_property
+    def _solved(self) -> Array:
+        return self.problem.solve(self.weights)
+
+    @cached_property
+    def plausible(self) -> Array:
+        """The whole fit's point, then any that an interval must hold although the bootstrap has no prior to find them."""
+        point = self._solved[0]
+        return _lean_to_usual_floor(self.problem, point, self.weights[0]) if self.leans_to_usual_floor else point[None]
+
+    @cached_property
     def points(self) -> Array:
-        points = self.problem.solve(self.weights)
-        if self.leans_to_usual_floor:  # the backtests measure the form's own error, so they get no prior
-            points[0] = _lean_to_usual_floor(self.problem, points[0], self.weights[0])
-        return points
+        """The backtests measure the form's own error, so they get no prior."""
+        return np.vstack([self.plausible[0], self._solved[1:]])
 
     @cached_property
     def errors(self) -> Array:
@@ -250,10 +264,9 @@ def interval(draws: Array) -> Array:
     return np.quantile(np.nan_to_num(draws, posinf=1e300), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
 
 
-def interval_with(value: float, draws: Array) -> tuple[float, float]:
-    """The draws do not lean to the usual floor, so a value that does may lie just outside theirs."""
+def interval_with(values: Array, draws: Array) -> tuple[float, float]:
     low, high = interval(draws).tolist()
-    return min(low, value), max(high, value)
+    return min(low, float(values.min())), max(high, float(values.max()))
 
 
 def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:

@@ -101,11 +101,15 @@ def task_table(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> pd.DataFr
         note = {"note": unit.published.note} if unit.published and unit.published.note else {}
         rows += [row | note for row in (folder.unit(unit.id).result() or {}).get("rows", ())]
     known = runs.drop_duplicates("run").set_index("run")
+    evaluated = []
     for name in storage.names_in(folder.file("scores", "evaluated")):
         record = storage.read_versioned(folder.file("scores", "evaluated", name), VERSION)
         run = record["rows"][0]["model"]
         if run in known.index and record["run"] == digest_of(folder.run(run).description()):
-            rows += record["rows"]
+            evaluated += record["rows"]
+    rows += sorted(
+        evaluated, key=lambda row: (known.index.get_loc(row["model"]), row["step"], row["task"], row["shots"])
+    )
     if not rows:
         return pd.DataFrame()
     table = pd.DataFrame(rows).drop_duplicates(["model", "step", "task", "setting", "shots", "metric"])

@@ -137,7 +137,7 @@ def test_launching_again_submits_only_what_is_not_live(tmp_path, engine, kind):
 
 def test_a_trunk_stays_in_one_job_which_then_scores_its_runs(tmp_path, engine):
     changes = {"branched": True, "tokens": [2560, 5120], "compare": {"tasks": "continuation", "limit": 8}}
-    study, out = write_study(tmp_path, **changes), tmp_path / "out"
+    study, out = write_study(tmp_path, **changes, train={"batch_tokens": 256, "warmup": 0}), tmp_path / "out"
     on = profile(tmp_path, "jobset", job_hours=1e-9)
     (name,) = api.launch(study, out, on=on)
     assert [row["state"] for row in api.status(out)] == ["queued"] * 3

@@ -43,7 +43,7 @@ def change(path, **values):
 
 
 def read_params(model):
-    return model.stored.read(abstract_params(Model(model.config, model.backend), model.mesh))
+    return model.stored.read(abstract_params(Model(model.config, model.backend).layout, model.mesh))
 
 
 @pytest.mark.parametrize("architecture", STOCK)
