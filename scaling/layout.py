@@ -80,7 +80,9 @@ def _layouts(
             if not _misfit(model, fsdp, tensor)
         ]
     # A CPU is fastest on what stays in its cache; an accelerator gains little beyond 64K tokens.
-    most = max(1, (max(512, 2 * model.width) if machine.platform == "cpu" else 2**16) // model.context)
+    # Halving a batch of 1,024 tokens gains it less than adding up the halves' gradients costs.
+    cached = max(1024 if batch * model.context <= 1024 else 512, 2 * model.width)
+    most = max(1, (cached if machine.platform == "cpu" else 2**16) // model.context)
     for data, fsdp, tensor in meshes:
         share = -(-batch // (data * fsdp))
         params, moments = state_bytes(model, optimizer, fsdp, tensor)
