@@ -127,7 +127,7 @@ class Model:
 
     @cached_property
     def plausible(self) -> Array:
-        """The whole fit's point, then any that an interval must hold although the bootstrap has no prior to find them."""
+        """The whole fit's point, then any that an interval must hold, which the bootstrap cannot find."""
         point = self._solved[0]
         return _lean_to_usual_floor(self.problem, point, self.weights[0]) if self.leans_to_usual_floor else point[None]
 
