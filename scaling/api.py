@@ -139,24 +139,24 @@ def train(
     _sweep(study, out, corpus, settings, stale).train(runs)
 
 
-def report(source: PathLike, out: PathLike | None = None) -> Results:
-    """Rebuilds a study's tables, fits and report from what has ended. Of a table of task scores, draws it in `out`."""
-    if storage.exists(source) and not storage.is_folder(source):
+def report(out: PathLike, *, to: PathLike | None = None) -> Results:
+    """Rebuilds the tables, fits and report of the study in `out`. If that is a table of scores, draws it in `to`."""
+    if storage.exists(out) and not storage.is_folder(out):
         import pandas as pd
 
         from scaling.report import write_task_report
 
-        if out is None:
-            raise InputError(f"{source} is a table, so its report needs a folder: give --out")
-        if storage.exists(storage.join(out, "study.json")):
-            raise InputError(f"{out} holds a study, whose report this would replace; choose another folder")
-        summary = write_task_report(storage.absolute(out), source)
-        return Results(pd.DataFrame(), pd.DataFrame(), summary, storage.join(storage.absolute(out), "report.html"))
+        if to is None:
+            raise InputError(f"{out} is a table, so its report needs a folder: give --out")
+        if storage.exists(storage.join(to, "study.json")):
+            raise InputError(f"{to} holds a study, whose report this would replace; choose another folder")
+        summary = write_task_report(storage.absolute(to), out)
+        return Results(pd.DataFrame(), pd.DataFrame(), summary, storage.join(storage.absolute(to), "report.html"))
     from scaling.study import results
 
-    if out is not None:
+    if to is not None:
         raise InputError("a study's report is written into its own folder, so leave --out out")
-    folder = StudyFolder(storage.absolute(source))
+    folder = StudyFolder(storage.absolute(out))
     return Results(*results.report(folder), folder.file("report.html"))
 
 

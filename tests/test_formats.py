@@ -31,4 +31,7 @@ def test_a_study_of_the_first_release_opens_whole(tmp_path):
     with pytest.raises(InputError, match=r"predate a change to scaling/"):
         scaling.sweep(study, out)
     assert list(scaling.sweep(study, out, stale="keep").runs["loss"]) == [pytest.approx(loss, abs=1e-5)]
+    (out / "tasks.csv").write_text("what `scaling eval` wrote")
+    api.report(out=out)
+    assert (out / "tasks.csv").read_text() == "what `scaling eval` wrote"
     assert contents(out / "runs") == before and store.digest == run.description()["tokens"]

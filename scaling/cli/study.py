@@ -195,4 +195,4 @@ def report(
     """Rebuild a study's tables, fits and report.html from what has ended, or draw a table of task scores."""
     from scaling import api
 
-    _print_results(api.report(source, out), json)
+    _print_results(api.report(source, to=out), json)

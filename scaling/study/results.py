@@ -36,7 +36,10 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
     runs = run_table(folder, plan.runs)
     tasks = task_table(folder, plan, runs)
     tables.write_csv(folder.file("results.csv"), runs)
-    tables.write_csv(folder.file("tasks.csv"), tasks) if len(tasks) else storage.remove(folder.file("tasks.csv"))
+    if len(tasks):
+        tables.write_csv(folder.file("tasks.csv"), tasks)
+    elif storage.exists(folder.file("scores")):  # without records behind it, a table is the only copy of its scores
+        storage.remove(folder.file("tasks.csv"))
     rules = None
     if plan.tuned:
         rules, content = fit_rules(runs, plan.tuned)

@@ -87,7 +87,7 @@ def test_a_study_of_published_models_trains_nothing(finished, tmp_path):
     assert results.runs.empty and set(zip(results.tasks["model"], results.tasks["note"], strict=True)) == {
         (model, "distilled")
     }
-    drawn = api.report(tmp_path / "out/tasks.csv", tmp_path / "drawn")
+    drawn = api.report(tmp_path / "out/tasks.csv", to=tmp_path / "drawn")
     assert "length" in drawn.summary and (tmp_path / "drawn/report.html").exists()
 
 
