@@ -104,6 +104,7 @@ def test_a_tfds_dataset_by_name_and_by_folder_without_tensorflow(tmp_path, monke
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     from scaling.data.tfds import tfds
 
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # read at import, perhaps by an earlier test
     texts = [*prose(300, words=5), "三国"]
 
     class MadeUpProse(tfds.core.GeneratorBasedBuilder):
