@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from scaling import hardware, storage
 
@@ -37,6 +39,16 @@ class Backend:
         if self.precision == "float32":
             return jax.default_matmul_precision("highest")
         return jax.default_matmul_precision("BF16_BF16_F32" if self.platform == "cpu" else "default")
+
+    def jit(self, function: Callable[..., Any], mesh: Mesh | AbstractMesh, **options: Any) -> Any:
+        """Compiles for this mesh and precision."""
+
+        @functools.wraps(function)
+        def on_mesh(*arguments: Any, **static: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), self.products():
+                return function(*arguments, **static)
+
+        return jax.jit(on_mesh, compiler_options=self.compiler_options, **options)
 
 
 def _has_fast_bfloat16(device: jax.Device) -> bool:

@@ -54,15 +54,11 @@ def abstract_params(layout: Mapping[str, tuple[tuple[int, ...], Axes]], mesh: An
 @functools.cache
 def compile_on(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: bool, **options: Any) -> Any:
     """Models of one shape share their programs, so the steps of a run compile once."""
-
-    def on_mesh(*arguments: Any, **static: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), model.backend.products():
-            return function(model, *arguments, **static)
-
-    on_mesh.__name__ = function.__name__
+    of_model: Any = functools.partial(function, model)
+    of_model.__name__ = function.__name__
     if to_host:
         options["out_shardings"] = sharding([], [], mesh)
-    return jax.jit(on_mesh, compiler_options=model.backend.compiler_options, **options)
+    return model.backend.jit(of_model, mesh, **options)
 
 
 def _layer(model: Model, params: Params, index: Array) -> Params:

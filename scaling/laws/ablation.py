@@ -11,7 +11,7 @@ import pandas as pd
 from scaling.errors import InputError
 from scaling.laws import selection
 from scaling.laws.digits import number
-from scaling.laws.forecast import LEVEL
+from scaling.laws.forecast import LEVEL, student
 from scaling.laws.frontier import Frontier, frontier, with_cells
 from scaling.laws.runs import Reading, Runs, Source, read_runs
 from scaling.units import fold
@@ -72,12 +72,6 @@ class Ablation:
         }
 
 
-def _student(freedom: float) -> float:
-    from scipy.special import stdtrit
-
-    return stdtrit(freedom, (1 + LEVEL) / 2)
-
-
 @dataclass(frozen=True, eq=False)
 class _Gaps:
     """Logarithms of ratios between two frontiers, at several scales."""
@@ -106,16 +100,16 @@ class _Gaps:
             # chance, so the interval is never narrower than if each scale had luck of its own, of the usual size.
             usual = np.linalg.norm(self.luck) / np.sqrt(count)
             noise = max(
-                _student(self.freedom) * np.linalg.norm(weights @ self.luck),
-                _student(self.freedom * self.scales) * size * usual,
+                student(self.freedom) * np.linalg.norm(weights @ self.luck),
+                student(self.freedom * self.scales) * size * usual,
             )
             if self._scatter:  # real curves have bumps between their points, which all seeds share
                 bumps = np.sqrt(max(0, self._scatter**2 * count / (count - 2) - usual**2))
-                noise = np.hypot(noise, _student(count - 1) * size * bumps * self.between)
+                noise = np.hypot(noise, student(count - 1) * size * bumps * self.between)
         elif self._scatter is not None and self.scales >= 3:
             # One seed's scatter cannot show the luck that all its scales share, so allow twice as much of that.
             share = np.hypot(np.sqrt(2) * weights.sum(), size * np.sqrt(count / self.scales))
-            noise = _student(self.scales - 2) * self._scatter * np.sqrt(self.scales / (self.scales - 2)) * share
+            noise = student(self.scales - 2) * self._scatter * np.sqrt(self.scales / (self.scales - 2)) * share
         else:
             return Estimate(float(np.exp(value)), None, None)
         reach = np.hypot(noise, np.abs(weights) @ self.doubt)

@@ -260,6 +260,13 @@ class Model:
         return value, low, high
 
 
+def student(freedom: float) -> float:
+    """What `Z` becomes with so many degrees of freedom."""
+    from scipy.special import stdtrit
+
+    return stdtrit(freedom, (1 + LEVEL) / 2)
+
+
 def interval(draws: Array) -> Array:
     return np.quantile(np.nan_to_num(draws, posinf=1e300), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="weibull")
 

@@ -7,6 +7,7 @@ from scaling import storage
 from scaling.config import STDLIB
 from scaling.errors import InputError
 from scaling.laws import chip_flops
+from scaling.laws.digits import number
 
 _LAPTOP_FLOPS = 1e14  # about an hour on two cores
 _TEMPLATE = """\
@@ -42,10 +43,6 @@ model:
 """
 
 
-def _rounded(flops: float) -> str:
-    return f"{flops:.1e}".replace(".0e", "e").replace("e+0", "e").replace("e+", "e")
-
-
 def write_starter(path: str, corpus: str | None, chip: str | None, hours: float | None) -> None:
     if (chip is None) != (hours is None):
         raise InputError("--chip and --hours go together, as in --chip h100 --hours 100")
@@ -61,8 +58,8 @@ def write_starter(path: str, corpus: str | None, chip: str | None, hours: float 
         )
     vocab, context = (512, 64) if flops < 1e16 else (8192, 512) if flops < 1e21 else (32768, 2048)
     text = _TEMPLATE.format(
-        flops=_rounded(flops),
-        budgets=", ".join(_rounded(flops / 10 ** (4 - step / 2)) for step in range(5)),
+        flops=number(flops, 2),
+        budgets=", ".join(number(flops / 10 ** (4 - step / 2), 2) for step in range(5)),
         corpus=json.dumps(f"./{corpus}" if corpus == STDLIB else corpus or STDLIB, ensure_ascii=False),
         vocab=vocab,
         context=context,

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import yaml
-from scipy import stats
 
+from scaling.laws.forecast import student
 from scaling.recipe import Rule
 from scaling.units import format_count
 
 _INPUTS = ("params", "tokens")
-_LEVEL = 0.9
 
 
 def _best_value(losses: pd.Series) -> tuple[float, bool]:
@@ -46,7 +45,7 @@ def power_law(points: pd.DataFrame) -> Rule:
         x, y = (logs - centre)[shown].to_numpy(), (logs - centre)["value"].to_numpy()
         slopes, spare = np.linalg.lstsq(x, y)[0], len(y) - len(shown) - 1
         errors = np.sqrt(((y - x @ slopes) ** 2).sum() / max(1, spare) * np.diag(np.linalg.inv(x.T @ x)))
-        margins = np.abs(slopes) - stats.t.ppf((1 + _LEVEL) / 2, max(1, spare)) * errors
+        margins = np.abs(slopes) - student(max(1, spare)) * errors
         if spare > 0 and margins.min() > 0:
             exponents = {f"{name}_exponent": round(float(s), 3) for name, s in zip(shown, slopes, strict=True)}
         else:

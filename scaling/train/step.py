@@ -63,11 +63,12 @@ class Trainer:
         shapes = State(params, jax.eval_shape(self.optimizer.init, params))
         self.abstract_state: State = jax.tree.map_with_path(self._with_sharding, shapes)
         self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self.init = self._compile(self._init, out_shardings=self._shardings)
-        self.start = self._compile(self._start, out_shardings=self._shardings, static_argnums=0)
-        self.step = self._compile(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
-        self.gradients = self._compile(self._gradients, out_shardings=self._replicated)  # for checks
-        self.score = self._compile(self._score, out_shardings=self._replicated)
+        jit = functools.partial(model.backend.jit, mesh=mesh)
+        self.init = jit(self._init, out_shardings=self._shardings)
+        self.start = jit(self._start, out_shardings=self._shardings, static_argnums=0)
+        self.step = jit(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
+        self.gradients = jit(self._gradients, out_shardings=self._replicated)  # for checks
+        self.score = jit(self._score, out_shardings=self._replicated)
         self.request = functools.cache(self._request)
 
     def _with_sharding(self, path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -75,14 +76,6 @@ class Trainer:
         layout = self._layout.get(getattr(path[-1], "key", ""))
         placed = sharding(layout[1], leaf.shape, self.mesh) if layout else self._replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
-
-    def _compile(self, function: Callable[..., Any], **options: Any) -> Any:
-        @functools.wraps(function)
-        def on_mesh(*arguments: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), self.model.backend.products():
-                return function(*arguments)
-
-        return jax.jit(on_mesh, compiler_options=self.model.backend.compiler_options, **options)
 
     def _init(self, seed: Int[Array, ""]) -> State:
         return self._start(lambda model: model.init(jax.random.key(seed)))

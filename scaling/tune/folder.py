@@ -43,12 +43,6 @@ class TuningFolder(RunFolder):
                 "choose a new folder, or remove this one to tune again"
             )
 
-    def discard(self) -> None:
-        """The result goes first and the description last, so that a kill meanwhile leaves the rest marked as stale."""
-        storage.remove(self.file("result.json"))
-        for name in sorted(storage.names_in(self.path), key=lambda name: name == self.described_in):
-            storage.remove(self.file(name))
-
 
 @dataclass(frozen=True)
 class Trial(RunFolder):
