@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -18,6 +21,8 @@ RULES: dict[str, tuple[str, ...]] = {
 }
 Axes = Sequence[str | None]
 AnyMesh = Mesh | AbstractMesh
+T = TypeVar("T")
+_mapped_axes = ContextVar[tuple[str, ...]]("mapped_axes", default=())  # those that a `vmap` has taken
 
 
 def device_grid(shape: tuple[int, int, int], devices: Sequence[jax.Device]) -> np.ndarray:
@@ -38,21 +43,22 @@ def make_mesh(shape: tuple[int, int, int]) -> Mesh:
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
+def _split_over(axis: str | None, mesh: AnyMesh | None) -> dict[str, int]:
+    sizes = (mesh or jax.sharding.get_abstract_mesh()).shape
+    return {name: sizes[name] for name in RULES.get(axis or "", ()) if name in sizes and name not in _mapped_axes.get()}
+
+
 def ways(axis: str | None, mesh: AnyMesh | None = None) -> int:
     """Into how many parts a logical axis is split, on this mesh or the current one."""
-    sizes = (mesh or jax.sharding.get_abstract_mesh()).shape
-    return math.prod(sizes.get(name, 1) for name in RULES.get(axis or "", ()))
+    return math.prod(_split_over(axis, mesh).values())
 
 
 def partition(axes: Axes, shape: Sequence[int], mesh: AnyMesh | None = None) -> PartitionSpec:
     """An axis that does not split evenly, as GPT-2's vocabulary of 50,257, stays whole."""
-    parts = [ways(axis, mesh) for axis in axes]
-    return PartitionSpec(
-        *(
-            RULES[axis] if axis in RULES and size % n == 0 else None
-            for axis, n, size in zip(axes, parts, shape, strict=True)
-        )
-    )
+    splits = [
+        () if size % ways(axis, mesh) else _split_over(axis, mesh) for axis, size in zip(axes, shape, strict=True)
+    ]
+    return PartitionSpec(*(tuple(names) or None for names in splits))
 
 
 def sharding(axes: Axes, shape: Sequence[int], mesh: AnyMesh) -> NamedSharding:
@@ -72,3 +78,43 @@ def per_shard(function: Callable[..., jax.Array], axes: Axes, *arrays: jax.Array
     # An axis is split only if it splits evenly in all the arrays.
     spec = partition(axes, np.gcd.reduce([array.shape for array in arrays]).tolist())
     return jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)(*arrays)
+
+
+def summed_over_replicas(function: Callable[[Any], T], batch: Any) -> T:
+    """Each replica along `data` applies `function` to its own rows, the batch's second axis, and they add up once.
+
+    Left to itself, the compiler would have them meet at every micro-batch.
+    """
+    if (replicas := jax.sharding.get_abstract_mesh().shape.get("data", 1)) == 1:
+        return function(batch)
+    batch = jax.tree.map(lambda x: x.reshape(len(x), replicas, -1, *x.shape[2:]), batch)
+    # Not a `shard_map` over `data` alone, inside which XLA's partitioner aborts on a gather.
+    before = _mapped_axes.set(("data",))
+    try:
+        return jax.tree.map(lambda x: x.sum(0), jax.vmap(function, 1, spmd_axis_name="data")(batch))
+    finally:
+        _mapped_axes.reset(before)
+
+
+def per_matrix(function: Callable[[jax.Array], jax.Array], axes: Axes, stack: jax.Array) -> jax.Array:
+    """Deals a stack's matrices out whole, so that each device applies `function` to a few and talks only twice."""
+    if (mesh := jax.sharding.get_abstract_mesh()).size <= 1:
+        return function(stack)
+    sizes, spec = mesh.shape, partition(axes, stack.shape)
+    sides = {name: side for side, names in enumerate(spec) for name in jax.tree.leaves(names) if sizes[name] > 1}
+    shards = math.prod(sizes[name] for name in sides)
+    # Replicas share the work too, in teams that it divides among evenly.
+    team = math.gcd(sizes["data"], -(-len(stack) // shards))
+    teams = np.arange(sizes["data"]).reshape(-1, team).tolist()
+
+    def on_device(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, -len(x) % shards), (0, 0), (0, 0)])
+        x = x.reshape(team, -1, *x.shape[1:])[jax.lax.axis_index("data") % team]
+        for name, side in sides.items():
+            x = jax.lax.all_to_all(x, name, 0, side, tiled=True)
+        x = function(x)
+        for name, side in reversed(sides.items()):
+            x = jax.lax.all_to_all(x, name, side, 0, tiled=True)
+        return jax.lax.all_gather(x, "data", axis_index_groups=teams, tiled=True)[: len(stack)]
+
+    return jax.shard_map(on_device, in_specs=spec, out_specs=spec, check_vma=False)(stack)

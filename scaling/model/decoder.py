@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from scaling.backend import Backend
 from scaling.config import ModelConfig
-from scaling.mesh import Axes, constrain
+from scaling.mesh import Axes, constrain, ways
 from scaling.model.attention import Cache, Past, cached_attention, causal_attention, rotate
 from scaling.model.packing import Packing, drop
 
@@ -74,8 +74,14 @@ class _Layer(nn.Module):
 class Block(_Layer):
     transposed: bool = False  # the matrices are [outputs, inputs], as `Model.layer` gives them
 
-    def linear(self, name: str, x: Float[Array, "batch time inputs"], outputs: int, axes: Axes) -> Array:
-        config, (batch, time, inputs) = self.config, x.shape
+    def fan_out(self, x: Stream) -> Float[Array, "*parts batch time width"]:
+        """A copy for each part of the `tensor` axis, which then adds up its gradients of `x` before the parts meet."""
+        if self.transposed or (parts := ways("heads")) == 1:
+            return x
+        return constrain(jnp.broadcast_to(x, (parts, *x.shape)), "heads", "batch", None, None)
+
+    def linear(self, name: str, x: Float[Array, "*parts batch time inputs"], outputs: int, axes: Axes) -> Array:
+        config, (*parts, batch, time, inputs) = self.config, x.shape
         writes_to_stream = axes[1] == "embed"
         std = {
             "gpt1": 0.02,
@@ -83,8 +89,11 @@ class Block(_Layer):
             "fan_in": 0 if writes_to_stream else inputs**-0.5,
         }[config.init]
         # Two-dimensional products are the ones that every back end does fastest.
-        rows, weight = x.reshape(-1, inputs), self.weight(name, (inputs, outputs), axes, std).astype(x.dtype)
-        y = _times_transposed(rows, weight, x.dtype, self.backend) if self.transposed else rows @ weight
+        rows, weight = x.reshape(*parts, -1, inputs), self.weight(name, (inputs, outputs), axes, std).astype(x.dtype)
+        if parts:
+            y = jnp.einsum("pri,ipo->rpo", rows, weight.reshape(inputs, *parts, -1)).reshape(-1, outputs)
+        else:
+            y = _times_transposed(rows, weight, x.dtype, self.backend) if self.transposed else rows @ weight
         if config.bias:
             y = y + self.weight(f"{name}_bias", (outputs,), [None]).astype(x.dtype)
         y = constrain(y.reshape(batch, time, outputs), "batch", None, None if writes_to_stream else axes[1])
@@ -93,7 +102,7 @@ class Block(_Layer):
     def attention(
         self, x: Stream, positions: Positions, layer: Int[Array, ""], packing: Packing | None, past: Past | None
     ) -> tuple[Stream, Cache | None]:
-        config, (batch, time, _), new = self.config, x.shape, None
+        config, (batch, time, _), new, x = self.config, x.shape, None, self.fan_out(x)
 
         def project(name: str, heads: int) -> Float[Array, "batch time heads head_dim"]:
             return self.linear(name, x, heads * config.head_dim, ["embed", "heads"]).reshape(batch, time, heads, -1)
@@ -116,7 +125,7 @@ class Block(_Layer):
         return self.linear("attention_out", mixed.reshape(batch, time, -1), config.width, ["heads", "embed"]), new
 
     def mlp(self, x: Stream) -> Stream:
-        config = self.config
+        config, x = self.config, self.fan_out(x)
         up = self.linear("up", x, config.mlp_width, ["embed", "mlp"])
         gate = self.linear("gate", x, config.mlp_width, ["embed", "mlp"]) if config.mlp == "swiglu" else None
         hidden = _activate(up, gate)
@@ -146,10 +155,12 @@ class Decoder(_Layer):
         table, fan_in = (config.vocab, config.width), config.init == "fan_in"
         # A tied table is the head too, where unit entries would give huge logits.
         std = (1 / config.width if config.tied else 1) if fan_in else 0.02
-        x = self.weight("embedding", table, ["vocab", "embed"], std)[tokens]
+        # Whole rows: from a table split over `fsdp`, the compiler would copy the whole batch's states to every device.
+        x = constrain(self.weight("embedding", table, ["vocab", "embed"], std), "vocab", None)[tokens]
         if config.positions == "learned":
             std = 0.01 if config.init == "gpt2" else std
-            x = x + self.weight("positions", (config.context, config.width), [None, "embed"], std)[positions]
+            places = self.weight("positions", (config.context, config.width), [None, "embed"], std)
+            x = x + constrain(places, None, None)[positions]
         if not config.tied:
             self.weight("head", table, ["vocab", "embed"], 0 if fan_in else 0.02)
         return constrain(x.astype(self.backend.dtype), "batch", None, None)

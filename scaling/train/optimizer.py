@@ -3,6 +3,7 @@
 Every number arrives as an argument of the compiled step, so runs of one shape share that step.
 """
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float
 
 from scaling.backend import Backend
 from scaling.config import OptimizerConfig
-from scaling.mesh import Axes
+from scaling.mesh import Axes, per_matrix
 from scaling.model import Params
 
 
@@ -39,6 +40,18 @@ def pack_hyperparameters(config: OptimizerConfig, rate_factor: float) -> np.ndar
     )
 
 
+def _muon(**options: Any) -> optax.GradientTransformation:
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    return optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: stacked, tree), **options
+    )
+
+
+def _newton_schulz(stack: Float[Array, "matrices rows columns"]) -> Float[Array, "matrices rows columns"]:
+    iteration = _muon(beta=0, nesterov=False)
+    return iteration.update(stack, iteration.init(stack))[0]  # type: ignore[return-value]
+
+
 @dataclass(frozen=True)
 class Optimizer:
     name: str
@@ -58,15 +71,32 @@ class Optimizer:
         return "muon" if self.name == "muon" and self.rate_of(parameter) == "rate" else "adam"
 
     def _groups(self, hyper: Hyperparameters) -> dict[str, tuple[optax.GradientTransformation, list[str]]]:
-        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
         methods = {
             "adam": optax.scale_by_adam(hyper.beta1, hyper.beta2, eps=1e-10),
-            "muon": optax.contrib.scale_by_muon(
-                beta=hyper.momentum, weight_dimension_numbers=lambda tree: dict.fromkeys(tree, stacked)
-            ),
+            "muon": _muon(beta=hyper.momentum, ns_steps=0),  # the momentum alone; `_orthogonalized` does the rest
         }
         members = {method: [name for name in self.axes if self.method_of(name) == method] for method in methods}
         return {method: (methods[method], names) for method, names in members.items() if names}
+
+    def _orthogonalized(self, stacks: Params) -> Params:
+        """Matrices of one shape go through the iteration together: it compiles once, and more devices share it."""
+
+        def turned(name: str, x: Array) -> Array:
+            return x if self.axes[name][1] == "embed" else x.mT
+
+        alike = collections.defaultdict(list)
+        for name, x in stacks.items():
+            alike[turned(name, x).shape].append(name)
+        directions = {}
+        for names in alike.values():
+            axes = [None, "embed", *set(self.axes[names[0]][1:]) - {"embed"}]
+            # The iteration does not need more than bfloat16, and is twice as fast in it.
+            with jax.default_matmul_precision("BF16_BF16_F32" if self.backend.precision == "bfloat16" else "highest"):
+                done = per_matrix(_newton_schulz, axes, jnp.concatenate([turned(name, stacks[name]) for name in names]))
+            for name, part in zip(names, jnp.split(done, len(names)), strict=True):
+                inputs, outputs = stacks[name].shape[-2:]
+                directions[name] = turned(name, part) * max(1, outputs / inputs) ** 0.5
+        return directions
 
     def init(self, params: Params) -> dict[str, Any]:
         groups = self._groups(Hyperparameters())
@@ -81,15 +111,8 @@ class Optimizer:
         clipping = jnp.minimum(1, hyper.clip / norm)
         new_params, new_state = {}, {}
         for key, (method, names) in self._groups(hyper).items():
-            # Muon's iteration does not need more than bfloat16, and is twice as fast in it.
-            with jax.default_matmul_precision("BF16_BF16_F32" if self.backend.precision == "bfloat16" else "highest"):
-                directions, new_state[key] = method.update(
-                    {name: gradients[name] * clipping for name in names}, state[key]
-                )
-            for name, direction in directions.items():
-                if key == "muon":
-                    inputs, outputs = direction.shape[-2:]
-                    direction *= max(1, outputs / inputs) ** 0.5
+            directions, new_state[key] = method.update({name: gradients[name] * clipping for name in names}, state[key])
+            for name, direction in (self._orthogonalized(directions) if key == "muon" else directions).items():
                 if self.rate_of(name) == "rate":
                     direction += hyper.weight_decay * params[name]
                 new_params[name] = params[name] - getattr(hyper, self.rate_of(name)) * direction

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from scaling.config import UNSCORED
-from scaling.mesh import AXES, AnyMesh, Axes, sharding
+from scaling.mesh import AXES, AnyMesh, Axes, constrain, sharding, summed_over_replicas
 from scaling.model import Model, Params, summed_loss, token_losses
 from scaling.train.optimizer import Optimizer
 
@@ -90,9 +90,10 @@ class Trainer:
 
         def accumulate(total: tuple[Array, Params], rows: Any) -> tuple[tuple[Array, Params], None]:
             loss, gradients = jax.tree.map(jnp.add, total, jax.value_and_grad(share)(rounded, rows))
-            return (loss, jax.lax.with_sharding_constraint(gradients, self._shardings.params)), None
+            return (loss, {name: constrain(x, *self._layout[name][1]) for name, x in gradients.items()}), None
 
-        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch)[0]
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+        return summed_over_replicas(lambda rows: jax.lax.scan(accumulate, zeros, rows)[0], batch)
 
     def _step(self, state: State, batch: Any, hyperparameters: Array, requests: Array) -> tuple[State, Array]:
         """Gives the next state, and one array of the loss, the gradient norm and the highest of the hosts' requests."""
