@@ -7,15 +7,13 @@ import math
 import re
 from collections.abc import Iterator
 
-import jax
-
 from scaling.accounting import count_parameters
 from scaling.backend import Backend
 from scaling.config import ModelConfig
-from scaling.mesh import make_mesh, sharding
+from scaling.mesh import make_mesh
 from scaling.model import Model
 from scaling.shapes import build_model
-from scaling.train.step import BATCH_AXES, Trainer
+from scaling.train.step import Trainer
 
 Shape = tuple[int, int, int]
 MESHES = [(8, 1, 1), (1, 8, 1), (1, 1, 8), (2, 4, 1), (2, 1, 4), (1, 4, 2), (2, 2, 2)]
@@ -49,9 +47,7 @@ def on_paper(config: ModelConfig, optimizer: str, mesh: Shape) -> float:
 
 def compiled_step(config: ModelConfig, optimizer: str, mesh: Shape) -> str:
     trainer = Trainer(Model(config, Backend("cpu", "float32")), optimizer, make_mesh(mesh))
-    shape = (MICRO_BATCHES, MICRO_BATCH * mesh[0] * mesh[1], 2, config.context)
-    batch = jax.ShapeDtypeStruct(shape, "int32", sharding=sharding(BATCH_AXES, shape, trainer.mesh))
-    step = trainer.step.lower(trainer.abstract_state, batch, jax.ShapeDtypeStruct((9,), "float32"), trainer.request(0))
+    step = trainer.lower_step(MICRO_BATCHES, MICRO_BATCH * mesh[0] * mesh[1])
     # Neither pass changes what is sent, and both hide who uses it.
     return step.compile({"xla_disable_hlo_passes": "cpu-all-reduce-combiner,fusion"}).as_text()
 

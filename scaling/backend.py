@@ -18,6 +18,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from scaling import hardware, storage
 
+# On a CPU, LLVM's further passes take a third to a half of the compiling, and the products are a library's anyway.
+QUICK_COMPILING = {"xla_backend_optimization_level": 1}
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -32,7 +35,9 @@ class Backend:
     @property
     def compiler_options(self) -> dict[str, Any] | None:
         # On an H100, cuBLAS alone is a little faster than a choice among Triton's products, and compiles sooner.
-        return {"xla_gpu_enable_triton_gemm": False} if self.platform == "gpu" else None
+        if self.platform == "gpu":
+            return {"xla_gpu_enable_triton_gemm": False}
+        return QUICK_COMPILING if self.platform == "cpu" else None
 
     def products(self) -> contextlib.AbstractContextManager[None]:
         """Sets how float32 arrays are multiplied. Left alone, GPUs and TPUs silently round them."""
@@ -84,7 +89,10 @@ def peak_flops(backend: Backend) -> float:
 
 
 def device_memory() -> float:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / jax.local_device_count()
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def describe_devices() -> str:

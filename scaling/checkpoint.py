@@ -3,6 +3,7 @@
 Each worker saves under names of its own, so two that overlap never write one file. Reading changes nothing.
 """
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from scaling import hosts, storage
+from scaling.backend import QUICK_COMPILING
 from scaling.errors import InputError
 from scaling.records import RunFolder
 
@@ -28,7 +30,7 @@ def _flatten(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=QUICK_COMPILING)
 def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """Sums of 32-bit words, which are the same on any mesh."""
     return {name: jax.lax.bitcast_convert_type(x, jnp.uint32).sum(dtype=jnp.uint32) for name, x in arrays.items()}

@@ -9,8 +9,8 @@ import dataclasses
 import hashlib
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from scaling.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer, tr
 from scaling.errors import InputError
 from scaling.progress import Progress, progress_bar
 from scaling.settings import digest_of
+from scaling.threads import map_ahead
 from scaling.units import format_count
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 HELD_OUT_SHARE = 0.05
 SHARD_TOKENS = 2**25
 SURVEYED_BYTES = 4e9  # of files; past this, samples come from the start of every part
-_GROUP_BYTES = 2**21  # of text, handed to the tokenizer's threads at once
+_GROUP_BYTES = 2**21  # of text, handed to the tokenizer at once
+_MOST_THREADS = 8  # more would wait for the one that reads
 _GIVEN_TOKENIZER = "the tokenizer"
 
 
@@ -43,30 +45,31 @@ def _documents(parts: Iterable[Part], progress: Progress, each: float = math.inf
 
 
 def _write_shards(documents: Iterator[Document], tokenizer: Tokenizer, folder: str) -> list[Shard]:
-    def next_group() -> list[Document]:
-        return list(head(documents, _GROUP_BYTES))
+    dtype, separator = np.dtype(token_dtype(tokenizer.vocab)), np.array([tokenizer.separator], np.int32)
+
+    def encode(group: list[Document]) -> tuple[np.ndarray, int, int]:
+        texts = [document.text for document in group]
+        fresh = iter(tokenizer.encode([text for text in texts if not isinstance(text, Tokenized)]))
+        encoded = [text.tokens if isinstance(text, Tokenized) else next(fresh) for text in texts]
+        tokens = np.concatenate([part for each in encoded for part in (separator, each)]).astype(dtype)
+        return tokens, len(group), sum(document.size for document in group)
 
     shards: list[Shard] = []
-    content, count, text_bytes = bytearray(), 0, 0
-    dtype, separator = np.dtype(token_dtype(tokenizer.vocab)), np.array([tokenizer.separator])
-    with ThreadPoolExecutor(1) as reader:  # unpacks the next group while this one is tokenized
-        group = next_group()
-        while group:
-            upcoming, texts = reader.submit(next_group), [document.text for document in group]
-            fresh = iter(tokenizer.encode([text for text in texts if not isinstance(text, Tokenized)]))
-            encoded = [text.tokens if isinstance(text, Tokenized) else next(fresh) for text in texts]
-            content += np.concatenate([part for tokens in encoded for part in (separator, tokens)]).astype(dtype).data
-            count, text_bytes = count + len(group), text_bytes + sum(document.size for document in group)
-            group = upcoming.result()
-            if not group or len(content) >= SHARD_TOKENS * dtype.itemsize:
-                # Named by their content, so that no shard in use is ever overwritten with another.
-                digest = hashlib.sha256(content).hexdigest()
-                shards.append(
-                    Shard(f"shards/{digest[:20]}.bin", len(content) // dtype.itemsize, count, text_bytes, digest)
-                )
-                storage.write_bytes(storage.join(folder, shards[-1].file), content)
-                content, count, text_bytes = bytearray(), 0, 0
-    return shards
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    groups = map_ahead(encode, iter(lambda: list(head(documents, _GROUP_BYTES)), []), threads, threads)
+    while True:
+        content, count, text_bytes = bytearray(), 0, 0
+        for tokens, more, size in groups:
+            content += tokens.data
+            count, text_bytes = count + more, text_bytes + size
+            if len(content) >= SHARD_TOKENS * dtype.itemsize:
+                break
+        if not content:
+            return shards
+        # Named by their content, so that no shard in use is ever overwritten with another.
+        digest = hashlib.sha256(content).hexdigest()
+        shards.append(Shard(f"shards/{digest[:20]}.bin", len(content) // dtype.itemsize, count, text_bytes, digest))
+        storage.write_bytes(storage.join(folder, shards[-1].file), content)
 
 
 class Preparation:

@@ -1,11 +1,13 @@
 """Tokenizers: SentencePiece models, ours or given, and `tokenizer.json` files."""
 
 import abc
+import functools
 import hashlib
 import io
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from scaling.errors import InputError
 _SPACE_MARK = "\u2581"  # SentencePiece's own sign for a space
 _RESERVED = 256 + 2  # a piece for each byte, the unknown piece and the separator
 MIN_VOCAB = _RESERVED + 8
+_BY_WORD_FROM = 2**18  # characters
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -51,20 +54,65 @@ class SentencePiece(Tokenizer):
         mark = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
         # A model that puts a space before each text would put one after each mark too.
         can_escape = all(map(self._processor.is_byte, mark)) and self._processor.normalize("a") == "a"
-        self._spelt_mark = np.array(mark, np.int32) if can_escape else None
+        self._spelt_mark = mark if can_escape else []
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    @functools.cached_property
+    def proto(self) -> Any:
+        from sentencepiece import sentencepiece_model_pb2
+
+        return sentencepiece_model_pb2.ModelProto.FromString(self.content)  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def extras(self) -> list[str]:
+        """What the model does beyond plain byte-pair encoding. Ours do nothing."""
+        proto = self.proto
+        trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+        present = {
+            "a model_type other than bpe": trainer.model_type != trainer.BPE,
+            "normalization": bool(normalizer.precompiled_charsmap) or normalizer.remove_extra_whitespaces,
+            "add_dummy_prefix": normalizer.add_dummy_prefix,
+            "no byte_fallback": not trainer.byte_fallback,
+            "user-defined or unused pieces": any(p.type in (kinds.USER_DEFINED, kinds.UNUSED) for p in proto.pieces),
+        }
+        return [name for name in present if present[name]]
+
+    @functools.cached_property
+    def _words_stand_alone(self) -> bool:
+        crosses = re.compile(f"[^{_SPACE_MARK} ][{_SPACE_MARK} ]")
+        return not self.extras and not any(crosses.search(piece.piece) for piece in self.proto.pieces)
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
         # SentencePiece would read a literal mark as a space, so the mark is spelt in bytes between the parts.
-        split = [[text] if self._spelt_mark is None else text.split(_SPACE_MARK) for text in texts]
+        split = [text.split(_SPACE_MARK) if self._spelt_mark else [text] for text in texts]
         parts = [part for text in split for part in text]
         encoded = iter(self._processor.encode(parts, out_type=int, num_threads=os.cpu_count()))
         documents = []
         for text in split:
-            pieces = [np.array(next(encoded), np.int32)]
+            documents.append(next(encoded))
             for _ in text[1:]:
-                pieces += [np.asarray(self._spelt_mark), np.array(next(encoded), np.int32)]
-            documents.append(np.concatenate(pieces))
+                documents[-1] += self._spelt_mark + next(encoded)
         return documents
+
+    def _encode_by_word(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Most words of a long text are repeats, so each distinct one, with the spaces before it, is encoded once."""
+        import pyarrow as pa
+
+        raw = [text.encode() for text in texts]
+        ends, content = np.cumsum([len(each) for each in raw]), b"".join(raw)
+        is_space, cuts = np.frombuffer(content, np.uint8) == ord(" "), np.ones(len(content) + 1, bool)
+        cuts[1:-1] = is_space[1:] & ~is_space[:-1]
+        cuts[ends] = True
+        starts = np.flatnonzero(cuts)
+        words = pa.LargeStringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(content))
+        words = words.dictionary_encode()
+        encoded = pa.array(self._encode_whole(words.dictionary.to_pylist()), pa.large_list(pa.int32()))
+        tokens = encoded.take(words.indices)
+        return np.split(tokens.values.to_numpy().copy(), tokens.offsets.to_numpy()[starts.searchsorted(ends[:-1])])
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if sum(map(len, texts)) > _BY_WORD_FROM and self._words_stand_alone:
+            return self._encode_by_word(texts)
+        return [np.array(tokens, np.int32) for tokens in self._encode_whole(texts)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._processor.decode([int(token) for token in tokens]) if len(tokens) else ""

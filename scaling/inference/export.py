@@ -27,21 +27,10 @@ _STARTED = "scaling_export.json"
 def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
     """The same byte-pair encoding. Pieces hold real spaces, so a literal U+2581 falls to its bytes, as in ours."""
     import tokenizers
-    from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.content)  # type: ignore[attr-defined]
-    trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
-    unsupported = {
-        "a model_type other than bpe": trainer.model_type != trainer.BPE,
-        "normalization": bool(normalizer.precompiled_charsmap) or normalizer.remove_extra_whitespaces,
-        "add_dummy_prefix": normalizer.add_dummy_prefix,
-        "no byte_fallback": not trainer.byte_fallback,
-        "user-defined or unused pieces": any(
-            piece.type in (kinds.USER_DEFINED, kinds.UNUSED) for piece in proto.pieces
-        ),
-    }
-    if found := [name for name, present in unsupported.items() if present]:
-        raise InputError(f"a SentencePiece model with {' and '.join(found)} cannot be exported exactly")
+    if tokenizer.extras:
+        raise InputError(f"a SentencePiece model with {' and '.join(tokenizer.extras)} cannot be exported exactly")
+    proto, kinds = tokenizer.proto, tokenizer.proto.SentencePiece
     names = [piece.piece.replace("\u2581", " ") for piece in proto.pieces]
     scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == kinds.NORMAL}
     # SentencePiece joins any two neighbours that make a piece, the best-scored piece first.

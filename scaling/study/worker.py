@@ -1,8 +1,12 @@
 """Trains runs whose tokens are ready. Every process of a job calls this with the same runs."""
 
+import contextlib
 import functools
 import logging
+import os
 from collections.abc import Sequence
+
+import jax
 
 from scaling import hosts, signals
 from scaling.backend import use_compilation_cache
@@ -11,11 +15,14 @@ from scaling.data.store import TokenStore
 from scaling.layout import choose_layout
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import PlannedRun
-from scaling.train.pretrain import pretrain
+from scaling.threads import map_ahead
+from scaling.train.pretrain import compile_run, pretrain
 from scaling.train.setup import this_machine
 from scaling.units import format_count
 
 log = logging.getLogger(__name__)
+
+_COMPILED_AHEAD = 6  # runs; fewer than `shared_trainer` keeps
 
 
 def check_fit(runs: Sequence[PlannedRun], execution: Execution) -> None:
@@ -29,8 +36,18 @@ def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: E
     open_store = functools.cache(TokenStore.open)
     known = {run.id: run for run in plan.runs}
     runs = [known[name] for name in ids if name in known]
-    with signals.deferred():
-        for number, run in enumerate(runs, 1):
+
+    def compiled(run: PlannedRun) -> PlannedRun:
+        # The processes of a job compile together, in one order. A fault here shows again when the run starts.
+        if jax.process_count() == 1 and not signals.stop_requested() and not folder.run(run.id).has_ended():
+            with contextlib.suppress(Exception):
+                compile_run(run.spec, open_store(folder.tokens(run.spec.data)), execution)
+        return run
+
+    # Small models compile for as long as they train, so the next ones compile meanwhile.
+    threads = max(1, min(_COMPILED_AHEAD, (os.cpu_count() or 1) // 4))
+    with signals.deferred(), contextlib.closing(map_ahead(compiled, runs, _COMPILED_AHEAD, threads)) as ready:
+        for number, run in enumerate(ready, 1):
             spec, run_folder = run.spec, folder.run(run.id)
             # Asked anew for each run, since another worker may have finished it meanwhile.
             if hosts.from_leader(run_folder.has_ended):

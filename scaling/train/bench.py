@@ -33,8 +33,7 @@ class StepTimer:
         self.compile_seconds = time.perf_counter() - start
 
     def compiled(self) -> jax.stages.Compiled:
-        arguments = self._state, self._batches[0], self._hyperparameters, self.trainer.request(0)
-        return self.trainer.step.lower(*arguments).compile()
+        return self.trainer.lower_step(self.layout.micro_batches, self.layout.micro_rows).compile()
 
     def mfu(self, tokens_per_second: float) -> float:
         return tokens_per_second * flops_per_token(self.trainer.model.config) / peak_flops(self.trainer.model.backend)

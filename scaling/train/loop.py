@@ -5,8 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from scaling.config import Execution, OptimizerConfig, Schedule
 from scaling.model import Params
 from scaling.progress import Progress, progress_bar
 from scaling.records import REPORT_SECONDS, Record, RunFolder
+from scaling.threads import map_ahead
 from scaling.train.metrics import MetricsLog
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.step import State, Trainer
@@ -61,16 +61,6 @@ class Job:
 
 class Diverged(Exception):
     pass
-
-
-def _prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
-    with ThreadPoolExecutor(1) as pool:
-        queue: collections.deque = collections.deque()
-        for step in steps:
-            queue.append(pool.submit(make, step))
-            if len(queue) > _PREFETCH:
-                yield queue.popleft().result()
-        yield from (future.result() for future in queue)
 
 
 class Loop:
@@ -171,7 +161,7 @@ class Loop:
                 job.title, steps * job.batch_tokens, "tokens", self.step * job.batch_tokens, job.peak_rate
             ) as bar,
         ):
-            for batch in _prefetched(job.batch, range(self.step, steps)):
+            for batch in map_ahead(job.batch, range(self.step, steps), _PREFETCH):
                 hyperparameters = pack_hyperparameters(job.optimizer, job.schedule.factor(self.step))
                 asking = job.trainer.request(self._request())
                 self.state, report = job.trainer.step(self.state, batch, hyperparameters, asking)

@@ -10,7 +10,7 @@ from scaling import checkpoint, hosts, provenance
 from scaling.accounting import flops_per_token
 from scaling.backend import describe_devices, peak_flops
 from scaling.config import UNSCORED, Execution, RunSpec
-from scaling.data.batches import TrainingRows
+from scaling.data.batches import TrainingRows, ValidationRows
 from scaling.data.store import TokenStore
 from scaling.layout import Layout
 from scaling.model import Params
@@ -18,7 +18,7 @@ from scaling.records import Record, RunFolder
 from scaling.train.loop import Diverged, Job, Loop, Origin
 from scaling.train.setup import set_up
 from scaling.train.step import Batch, State, Trainer
-from scaling.train.validation import validate_on
+from scaling.train.validation import micro_batches_for, validate_on
 
 
 def training_batch(rows: TrainingRows, step: int, batch: int, trainer: Trainer, layout: Layout) -> Batch:
@@ -65,6 +65,18 @@ def _initial_state(spec: RunSpec, trainer: Trainer) -> State:
         return state
     drawn = [name for name in state.params if trainer.optimizer.rate_of(name) != "vector_rate"]
     return state._replace(params=state.params | {name: state.params[name] * spec.init_scale for name in drawn})
+
+
+def compile_run(spec: RunSpec, store: TokenStore, execution: Execution) -> None:
+    """Compiles what `pretrain` will call, and runs none of it."""
+    trainer, layout = set_up(spec.model, spec.optimizer.name, spec.batch, spec.precision, execution)
+    trainer.init.lower(spec.seed).compile()
+    trainer.lower_step(layout.micro_batches, layout.micro_rows).compile()
+    for shards in store.validation.values():
+        micro_batches = micro_batches_for(ValidationRows(store, shards, spec.model.context), layout)
+        trainer.score.lower(
+            trainer.abstract_state.params, trainer.abstract_batch(micro_batches, layout.micro_rows)
+        ).compile()
 
 
 def pretrain(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from scaling.config import UNSCORED
 from scaling.mesh import AXES, AnyMesh, Axes, constrain, sharding, summed_over_replicas
 from scaling.model import Model, Params, summed_loss, token_losses
-from scaling.train.optimizer import Optimizer
+from scaling.train.optimizer import Hyperparameters, Optimizer
 
 
 class State(NamedTuple):
@@ -116,12 +116,19 @@ class Trainer:
         placed = NamedSharding(self.mesh, PartitionSpec(AXES))
         return jax.make_array_from_callback((self.mesh.size,), placed, lambda _: np.full(1, level, np.float32))
 
+    def abstract_batch(self, micro_batches: int, rows: int) -> jax.ShapeDtypeStruct:
+        shape = (micro_batches, rows, 2, self.model.config.context)
+        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding(BATCH_AXES, shape, self.mesh))
+
+    def lower_step(self, micro_batches: int, rows: int) -> jax.stages.Lowered:
+        batch, hyperparameters = self.abstract_batch(micro_batches, rows), np.array(Hyperparameters(), np.float32)
+        return self.step.lower(self.abstract_state, batch, hyperparameters, self.request(0))
+
     def place(
         self, read_rows: Callable[[np.ndarray], np.ndarray], numbers: Int[np.ndarray, "micro_batches rows"]
     ) -> Batch:
         """Makes a batch from `read_rows(numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
-        shape = (*numbers.shape, 2, self.model.config.context)
-        placed = sharding(BATCH_AXES, shape, self.mesh)
+        shape, placed = (like := self.abstract_batch(*numbers.shape)).shape, like.sharding
 
         def rows_of(index: Any) -> np.ndarray:
             return numbers[index[:2]]

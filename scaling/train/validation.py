@@ -15,10 +15,13 @@ from scaling.train.step import Trainer
 _MICRO_BATCHES = 16  # a dispatch
 
 
+def micro_batches_for(windows: ValidationRows, layout: Layout) -> int:
+    return min(_MICRO_BATCHES, -(-windows.rows // layout.micro_rows))
+
+
 def validate_on(shards: Sequence[Shard], store: TokenStore, trainer: Trainer, params: Params, layout: Layout) -> Record:
     windows = ValidationRows(store, shards, trainer.model.config.context)
-    micro_batches = min(_MICRO_BATCHES, -(-windows.rows // layout.micro_rows))
-    numbers = np.arange(micro_batches * layout.micro_rows).reshape(micro_batches, -1)
+    numbers = np.arange(micro_batches_for(windows, layout) * layout.micro_rows).reshape(-1, layout.micro_rows)
     sums = [
         trainer.score(params, trainer.place(windows.read, start + numbers))
         for start in range(0, windows.rows, numbers.size)
