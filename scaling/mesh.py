@@ -1,7 +1,7 @@
 """The devices, their mesh, and the one table that says how arrays are split over it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ RULES: dict[str, tuple[str, ...]] = {
 }
 Axes = Sequence[str | None]
 AnyMesh = Mesh | AbstractMesh
+Abstract = dict[str, jax.ShapeDtypeStruct]
 T = TypeVar("T")
 _mapped_axes = ContextVar[tuple[str, ...]]("mapped_axes", default=())  # those that a `vmap` has taken
 
@@ -63,6 +64,13 @@ def partition(axes: Axes, shape: Sequence[int], mesh: AnyMesh | None = None) -> 
 
 def sharding(axes: Axes, shape: Sequence[int], mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, partition(axes, shape, mesh))
+
+
+def abstract_params(layout: Mapping[str, tuple[tuple[int, ...], Axes]], mesh: AnyMesh) -> Abstract:
+    return {
+        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(axes, shape, mesh))
+        for name, (shape, axes) in layout.items()
+    }
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:

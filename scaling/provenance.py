@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
+import json
 import platform
 import subprocess
 from pathlib import Path
@@ -36,7 +37,15 @@ def software() -> dict[str, str]:
             found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
         except (OSError, subprocess.CalledProcessError):
             found["commit"] = "unknown"
+    for dist in importlib.metadata.distributions(name="scaling"):
+        # pip notes the commit of what it installs from a git URL.
+        if source := json.loads(dist.read_text("direct_url.json") or "{}").get("vcs_info"):
+            found["commit"] = source["commit_id"][:7]
     return {"python": platform.python_version(), **found}
+
+
+def describe_software(versions: dict[str, str]) -> str:
+    return ", ".join(map(" ".join, versions.items()))
 
 
 def find_file(name: str, folder: str) -> str:

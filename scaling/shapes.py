@@ -96,10 +96,6 @@ def published_shape(name: str) -> dict[str, int]:
     return dict(zip(("layers", "width", "heads"), PUBLISHED[name], strict=True))
 
 
-def published_model(name: str) -> ModelConfig:
-    return build_model(name.partition("-")[0], **published_shape(name))
-
-
 def _widths() -> Iterator[int]:
     width = 4
     while width <= MAX_WIDTH:
@@ -110,7 +106,7 @@ def _widths() -> Iterator[int]:
 
 def model_of_size(params: float, preset: str, settings: Mapping[str, Any]) -> ModelConfig:
     """The shape whose total parameter count is nearest `params`, among those of about the usual depth."""
-    candidates = []
+    candidates: list[tuple[float, int, int, ModelConfig]] = []
     for width in [settings["width"]] if settings.get("width") else _widths():
         try:
             model = build_model(preset, **{**settings, "width": width})
@@ -118,6 +114,8 @@ def model_of_size(params: float, preset: str, settings: Mapping[str, Any]) -> Mo
             refusal = error
             continue
         one, two = (count_parameters(model.model_copy(update={"layers": layers})).total for layers in (1, 2))
+        if candidates and math.log(one / params) > min(candidates)[0]:
+            break  # even one layer is too large, and only grows from here
         exact, usual = max(1, round(1 + (params - one) / (two - one))), round(_usual_depth(width))
         for layers in [settings["layers"]] if settings.get("layers") else {exact, usual, (exact + usual) // 2}:
             miss = abs(math.log((one + (layers - 1) * (two - one)) / params))

@@ -1,6 +1,7 @@
 """Numbers and names as researchers write them: 70M, 1.4e12, Val Loss."""
 
 import math
+import re
 import unicodedata
 from decimal import Decimal, InvalidOperation
 
@@ -24,6 +25,12 @@ def parse_number(text: str) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{text!r} is not a number (write it like 1500, 70M or 1.4e12)")
     return value
+
+
+def number(value: float, digits: int = 4) -> str:
+    """To so many significant digits, with a short exponent where it needs one: 2144, 0.3473, 5.76e23."""
+    rounded = float(f"{value:.{digits}g}")
+    return re.sub(r"e\+?(-?)0?", r"e\1", f"{rounded:g}")
 
 
 def format_count(value: float) -> str:

@@ -12,9 +12,14 @@ from pathlib import Path
 
 import yaml
 
+from scaling.shapes import build_model, published_shape
 from scaling.study.folder import StudyFolder
 
 ROOT = Path(__file__).parent.parent
+
+
+def published_model(name):
+    return build_model(name.partition("-")[0], **published_shape(name))
 
 
 def prose(documents=120, seed=0, words=150):

@@ -11,8 +11,9 @@ from scaling.accounting import count_parameters, flops_per_token, state_bytes
 from scaling.backend import Backend
 from scaling.mesh import make_mesh
 from scaling.model import Model
-from scaling.shapes import PRESETS, build_model, model_of_size, published_model
+from scaling.shapes import PRESETS, build_model, model_of_size
 from scaling.train.step import Trainer
+from tests.support import published_model
 
 CPU = Backend("cpu", "float32")
 

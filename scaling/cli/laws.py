@@ -8,7 +8,7 @@ import typer
 
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
-from scaling.units import format_count, parse_number
+from scaling.units import format_count, number, parse_number
 
 
 def _option(meaning: str, metavar: str) -> Any:
@@ -71,7 +71,6 @@ def fit(
     """Fit a scaling law to a table of runs, and forecast or size a larger run. Or compare its variants."""
     from scaling import laws
     from scaling.laws import summary
-    from scaling.laws.digits import number
 
     title = os.path.basename(table.rstrip("/"))
     reading: dict[str, Any] = {"columns": _pairs("--column", column), "where": _pairs("--where", where), "flops": flops}

@@ -121,7 +121,7 @@ class Launcher:
             cause = f"{sum(map(len, waiting))} runs wait for one of the {len(live)} live jobs to end: launch again then"
             log.info("Nothing submitted: %s.", cause if waiting else "each run has ended or has a live job")
             return []
-        self.engine.files(launch)
+        self.engine.files(launch)  # what the engine cannot run is refused before it is recorded
         launch.record(self.folder)
         self.engine.submit(launch)
         return [launch.job_name(index) for index in range(len(launch.jobs))]

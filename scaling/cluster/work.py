@@ -42,7 +42,6 @@ def work(folder: StudyFolder, job: str) -> None:
             results.report(folder)
 
     worker.train_runs(folder, plan, hosts.from_leader(order), launch.execution)
-    scoring.run_units(
-        folder, [unit for unit in plan.units if {unit.id, *unit.candidates} & set(mine)], launch.execution
-    )
+    units = [unit for unit in plan.units if {unit.id, *unit.candidates} & set(mine)]
+    scoring.run_units(scoring.Inputs(folder), units, launch.execution)
     hosts.from_leader(report_if_last)

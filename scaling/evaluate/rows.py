@@ -102,6 +102,17 @@ class Dataset:
             return self.task.data.tfds_splits.get(split, split).split("[")[0] in self._builder().info.splits
         return bool(self._files(split))
 
+    def training_split(self) -> str:
+        """What a fine-tune learns from."""
+        task = self.task
+        split = task.shots_from if task.shots_from != task.split else "train"
+        if split == task.split or not self.has(split):
+            raise InputError(
+                f"fine-tuning on {task.name} needs a training split apart from the reported one, {task.split}: "
+                f"its data must be a folder with both, and {self.place} has no {split} of its own"
+            )
+        return split
+
     def _tfds_rows(self, split: str) -> Iterator[Row]:
         from scaling.data import tfds
 

@@ -49,6 +49,7 @@ class Template:
             raise ValueError(f"the template {source!r:.60} is malformed: {error}") from None
         self._variables = {variable: field_name(variable) for variable in variables}
         self.fields = set(self._variables.values())
+        self._only_field = self._variables.get(expression[1].strip()) if expression else None
         if not variables and (single := re.search(r"(?<!\{)\{[^\W\d]\w*\}", source)):
             raise ValueError(f"a field needs two pairs of braces: write {{{single[0]}}}")
 
@@ -61,6 +62,8 @@ class Template:
         """One text, or each of a list."""
         if "{" not in self.source:
             return [self.source]
+        if self._only_field and isinstance(value := row.get(self._only_field), str):  # the commonest case by far
+            return [value]
         try:
             value = self._run({variable: row[field] for variable, field in self._variables.items() if field in row})
             return [as_text(part) for part in (value if isinstance(value, list | tuple | Generator) else [value])]

@@ -15,9 +15,9 @@ from scaling.config import ModelConfig
 from scaling.data.tokenizer import JsonTokenizer
 from scaling.errors import InputError
 from scaling.inference.formats import Family, from_transformers, places
-from scaling.inference.runner import Abstract
 from scaling.inference.stored import StoredModel
 from scaling.inference.text import Vocabulary
+from scaling.mesh import Abstract
 from scaling.model import Params
 from scaling.settings import digest_of
 

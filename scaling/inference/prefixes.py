@@ -77,7 +77,7 @@ class PrefixTree:
         for start in range(0, self._width, chunk):
             left = self._width - start
             # On a CPU, the padding of the last chunk would cost more than compiling a smaller one.
-            size = min(chunk, bucket(left, 16), -(-left // 64) * 64) if runner.on_cpu else chunk
+            size = min(chunk, bucket(left, 16), -(-left // 64) * 64) if runner.on_cpu and not runner.is_tiny else chunk
             tokens, depths = self._tokens[:, start : start + size], self._depths[:, start : start + size]
             visible, on_path = runner.compiled(_ancestors, static_argnames="slots")(depths, slots=slots)
             states, new = runner.forward(cache, tokens, depths, visible)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,10 +15,9 @@ from scaling.accounting import count_parameters
 from scaling.backend import Backend, device_memory
 from scaling.config import MeshConfig, ModelConfig
 from scaling.errors import InputError
-from scaling.mesh import AnyMesh, Axes, constrain, make_mesh, sharding, ways
+from scaling.mesh import Abstract, abstract_params, constrain, make_mesh, sharding, ways
 from scaling.model import Cache, Model, Params, Past
 
-Abstract = dict[str, jax.ShapeDtypeStruct]
 Ints = Int[np.ndarray | Array, "rows time"]
 _CACHE_AXES = ("batch", "heads", None, None)
 NOWHERE = 2**30  # a slot past the end of any cache: what is stored there is dropped
@@ -42,13 +41,6 @@ def choose_mesh(config: ModelConfig, given: MeshConfig | None) -> Mesh:
     if math.prod(shape) > devices or (jax.process_count() > 1 and math.prod(shape) < devices):
         raise InputError(f"a mesh of {' × '.join(map(str, shape))} does not fit the {devices} devices here")
     return make_mesh(shape)
-
-
-def abstract_params(layout: Mapping[str, tuple[tuple[int, ...], Axes]], mesh: AnyMesh) -> Abstract:
-    return {
-        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(axes, shape, mesh))
-        for name, (shape, axes) in layout.items()
-    }
 
 
 @functools.cache
@@ -101,6 +93,7 @@ class Runner:
         self.params = {name: x.astype(backend.dtype) if x.ndim == 2 else x for name, x in outer.items()}
         self.shards = ways("batch", mesh)
         self.on_cpu = backend.platform == "cpu"
+        self.is_tiny = count_parameters(config).total < 1e7  # padding costs it less than compiling another shape
 
     def compiled(self, function: Callable[..., Any], to_host: bool = False, **options: Any) -> Any:
         """Jits `function(model, ...)` for this mesh. With `to_host`, every process can read its results."""

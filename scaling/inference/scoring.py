@@ -73,11 +73,11 @@ def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float]
             # One chunk behind: the devices stay busy, and no more than two chunks' keys are alive.
             chunks[-2:][0].block_until_ready()
             advance(len(spans) / tree.chunks)
-        chunks += chunks[:1] * (bucket(len(chunks)) - len(chunks))
+        chunks += chunks[:1] * (bucket(len(chunks), _CHUNKS_A_HEAD if runner.is_tiny else 1) - len(chunks))
         low, high = np.searchsorted(nodes, [first, first + size]).tolist()
         for start in range(low, high, most):
             count = min(most, high - start)
-            rows = start + np.arange(runner.padded_rows(max(16, count))) % count
+            rows = start + np.arange(most if runner.is_tiny else runner.padded_rows(max(16, count))) % count
             states = runner.compiled(gather_states)(chunks, nodes[rows] - first)
             found.append((count, runner.compiled(_score, to_host=True)(runner.params, states, targets[rows])))
     logprobs, greedy = np.concatenate([np.array(pair)[:, :count] for count, pair in jax.device_get(found)], 1)

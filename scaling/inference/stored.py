@@ -8,8 +8,8 @@ from scaling import hosts, provenance, storage
 from scaling.config import ModelConfig
 from scaling.data.tokenizer import JsonTokenizer, SentencePiece, load_tokenizer
 from scaling.errors import InputError
-from scaling.inference.runner import Abstract
 from scaling.inference.text import Vocabulary
+from scaling.mesh import Abstract
 from scaling.model import Params
 from scaling.records import VERSION, Record, RunFolder
 from scaling.settings import digest_of, validate

@@ -10,11 +10,10 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws import selection
-from scaling.laws.digits import number
 from scaling.laws.forecast import LEVEL, student
 from scaling.laws.frontier import Frontier, frontier, with_cells
 from scaling.laws.runs import Reading, Runs, Source, read_runs
-from scaling.units import fold
+from scaling.units import fold, number
 
 MAX_VARIANTS = 200
 _FLOOR = 0.6  # of the best loss. Above such a floor, loss is nearly a power of compute, and so easy to interpolate

@@ -7,10 +7,9 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.hardware import CHIPS
-from scaling.laws.digits import number
 from scaling.laws.forecast import Model, Z, interval
 from scaling.laws.forms import SIZE_DRIFT, Array
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 Range = tuple[float, float]
 

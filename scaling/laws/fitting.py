@@ -193,8 +193,7 @@ def fit(
     reading = Reading(columns or {}, {key: str(value) for key, value in (where or {}).items()}, params, flops)
     runs = read_runs(table, reading, (*simplest.inputs, simplest.target, *simplest.needs))
     points, reasons = simplest.select(runs.frame) if len(runs.frame) else (runs.frame, pd.Series(dtype=object))
-    reasons = pd.concat([runs.left_out, reasons]).sort_index()
-    left_out = pd.DataFrame({"row": reasons.index, "run": runs.names[reasons.index].array, "reason": reasons.array})
+    left_out = runs.listing(reasons)
     check_count(points)
     if problem := objection(simplest, points):
         raise InputError("\n".join([f"cannot fit {law or 'a law'}: {problem}.", *describe_left_out(left_out)]))

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from scaling.laws.ablation import Ablation, Effect, Estimate
 from scaling.laws.allocation import Allocation
-from scaling.laws.digits import number
 from scaling.laws.fitting import Fit, describe_left_out
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 COUNT_NAMES = {
     "total": "parameters",

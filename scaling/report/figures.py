@@ -11,11 +11,11 @@ import pandas as pd
 from scaling.errors import InputError
 from scaling.laws import LAWS, Fit, fit, selection
 from scaling.laws.allocation import perplexities
-from scaling.laws.digits import number
 from scaling.laws.forecast import Model
 from scaling.laws.summary import COUNT_NAMES
 from scaling.report.plot import FAINT, LAW_COLOUR, MARK_COLOUR, Plot, tick_text
 from scaling.report.sweep import varies
+from scaling.units import number
 
 _REACH = 100  # the frontier is drawn to this many times the largest run
 

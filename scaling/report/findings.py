@@ -9,11 +9,10 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws import Ablation, Allocation, Fit, compare, fit, summary
-from scaling.laws.digits import number
 from scaling.laws.selection import FRESH_EPOCHS
 from scaling.report.scores import Scores
 from scaling.report.sweep import Sweep, varies
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 FITS_VERSION = 1
 _NEXT_STEPS = (10, 100, 1000)  # budgets to recommend a run for, in multiples of the largest run

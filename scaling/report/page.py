@@ -11,16 +11,17 @@ import pandas as pd
 from scaling import storage
 from scaling.errors import InputError
 from scaling.laws import Ablation, Allocation, Fit, summary
-from scaling.laws.digits import number
 from scaling.laws.runs import Reading, Source, read_runs
 from scaling.laws.selection import is_isoflop_sweep
+from scaling.provenance import describe_software, software
 from scaling.report import figures, score_figures, sweep_figures
-from scaling.report.findings import Findings, of_sweep
+from scaling.report.findings import FITS_VERSION, Findings, of_sweep
 from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
 from scaling.report.sweep import Sweep
+from scaling.settings import digest_of
 from scaling.tables import write_csv
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 FIGURES = (  # in the page's order
     *("tuning", "multipliers", "effects", "axes", "repeats"),
@@ -103,14 +104,28 @@ def write_task_report(out: storage.PathLike, table: Source, title: str = "Task s
     scores = read_scores(table)
     findings = Findings(scores=scores)
     with style():
-        write_page(storage.absolute(out), title, findings, score_figures.of_scores(scores), pd.DataFrame(), {})
+        write_page(
+            storage.absolute(out),
+            title,
+            findings,
+            score_figures.of_scores(scores),
+            pd.DataFrame(),
+            _origin(scores.frame),
+        )
     return findings.to_text()
 
 
 def write_ablation(out: storage.PathLike, ablation: Ablation, *, title: str = "Ablation") -> None:
     with style():
         plots = _of_ablation(ablation)
-        write_page(storage.absolute(out), title, Findings(ablation=ablation), plots, ablation.table.frame, {})
+        write_page(
+            storage.absolute(out),
+            title,
+            Findings(ablation=ablation),
+            plots,
+            ablation.table.frame,
+            _origin(ablation.table.frame),
+        )
 
 
 def write_fit(
@@ -135,7 +150,7 @@ def write_fit(
     runs = fitted.table.frame
     with style():
         plots = figures.of_runs(runs, fitted, findings.minima, scales)
-        write_page(storage.absolute(out), title, findings, plots, runs, provenance or {})
+        write_page(storage.absolute(out), title, findings, plots, runs, _origin(runs) | dict(provenance or {}))
 
 
 def _cell(column: str, value: Any) -> str:
@@ -159,6 +174,33 @@ def _rows(table: pd.DataFrame) -> list[list[str]]:
     return [header, *([_cell(name, record[name]) for name in header] for record in records)]
 
 
+def _files_of(names: Iterable[str]) -> set[str]:
+    return {f"figures/{name}.{suffix}" for name in names for suffix in ("pdf", "svg", "png", "csv")}
+
+
+def _make_room(out: str, drawn: Iterable[str]) -> None:
+    """Removes an earlier report's other figures, which must not pass for this one's. Users' own files stay."""
+    if storage.exists(out) and not storage.is_folder(out):
+        raise InputError(f"{out} is a file; the report needs a folder")
+    present = {*storage.names_in(out), *(f"figures/{name}" for name in storage.names_in(storage.join(out, "figures")))}
+    earlier: Any = {}
+    with contextlib.suppress(InputError):
+        earlier = storage.read_versioned(storage.join(out, "fits.json"), FITS_VERSION)
+    pages = {"fits.json", "report.html"}
+    is_ours = "refusals" in earlier or "study.json" in present
+    ours, wanted = pages | _files_of(earlier.get("figures", FIGURES)) if is_ours else set(), pages | _files_of(drawn)
+    if foreign := (present & wanted) - ours:
+        raise InputError(
+            f"the report would replace {storage.join(out, min(foreign))}; move it, or choose another folder"
+        )
+    for name in (present & ours) - wanted:
+        storage.remove(storage.join(out, name))
+
+
+def _origin(table: pd.DataFrame) -> dict[str, str]:
+    return {"Digest of the table, as read": digest_of(table.to_csv(index=False))[:16]}
+
+
 def write_page(
     out: str,
     title: str,
@@ -169,15 +211,11 @@ def write_page(
     tokenizers: pd.DataFrame | None = None,
 ) -> None:
     folder = storage.join(out, "figures")
-    drawn = {plot.name: plot for plot in plots if plot}
-    shown = []
-    for name in FIGURES:
-        if name in drawn:
-            shown.append((drawn[name], base64.b64encode(drawn[name].save(folder)).decode()))
-        else:
-            # An earlier report's figure must not pass for one of this report.
-            for suffix in ("pdf", "svg", "png", "csv"):
-                storage.remove(storage.join(folder, f"{name}.{suffix}"))
+    drawn = {plot.name: plot for plot in sorted(filter(None, plots), key=lambda plot: FIGURES.index(plot.name))}
+    _make_room(out, drawn)
+    # First, since it says which files are the report's.
+    storage.write_json(storage.join(out, "fits.json"), findings.to_dict() | {"figures": list(drawn)})
+    shown = [(plot, base64.b64encode(plot.save(folder)).decode()) for plot in drawn.values()]
     hidden = [*_NOT_SHOWN, *["unique_tokens"] * ("repeats" not in drawn)]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("scaling.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -190,8 +228,7 @@ def write_page(
         run_count=len(runs),
         tokenizers=None if tokenizers is None else _rows(tokenizers),
         most_rows=_MAX_ROWS_SHOWN,
-        provenance=provenance,
+        provenance={**provenance, "Report written by": describe_software(software())},
         say=summary,
     )
-    storage.write_json(storage.join(out, "fits.json"), findings.to_dict())
     storage.write_bytes(storage.join(out, "report.html"), page.encode())

@@ -22,9 +22,8 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from scaling import storage
-from scaling.laws.digits import number
 from scaling.tables import write_csv
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 LAW_COLOUR, MARK_COLOUR, FAINT = "#1f5fa8", "#c8401e", "0.68"
 MAX_NAMED = 8  # more series than this get a scale of colours in place of a legend
@@ -182,9 +181,8 @@ class Plot:
             for axis in (axes.xaxis, axes.yaxis):
                 if axis.get_scale() == "log" and not isinstance(axis.get_major_locator(), ticker.FixedLocator):
                     _label_ticks(axis, axis.get_label_text(), self._ticks if axis is axes.xaxis else 6)
-        ConstrainedLayoutEngine().execute(
-            self.figure
-        )  # once: a figure that kept its engine would be drawn twice a file
+        # Once: a figure that kept its engine would be drawn twice a file.
+        ConstrainedLayoutEngine().execute(self.figure)
         self.figure.set_layout_engine(None)
         for suffix, metadata in _FORMATS.items():
             buffer = io.BytesIO()

@@ -182,8 +182,7 @@ def _digest(data: bytes) -> str:
 
 def fetch(paper: Paper, host: str = HOST) -> str:
     """The path of the paper's table in the cache, downloaded if it is missing or damaged."""
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    path = storage.join(cache, "scaling", "papers", f"{paper.sha256}.csv")
+    path = storage.join(storage.cache_folder(), "papers", f"{paper.sha256}.csv")
     if storage.exists(path) and _digest(storage.read_bytes(path)) == paper.sha256:
         return path
     url = f"{host.rstrip('/')}/{paper.path}"
@@ -214,6 +213,5 @@ def reproduce(name: str, out: storage.PathLike, data: storage.PathLike | None = 
     with style():
         findings, plots = paper.analyse(path)
         runs = findings.law.table.frame if findings.law else pd.DataFrame()
-        provenance = {"table": origin, "SHA-256": digest}
-        write_page(storage.absolute(out), paper.title, findings, plots, runs, provenance)
+        write_page(storage.absolute(out), paper.title, findings, plots, runs, {"Table": origin, "SHA-256": digest})
     return findings

@@ -11,12 +11,11 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws import columns
-from scaling.laws.digits import number
 from scaling.laws.forecast import Z
 from scaling.laws.runs import Source
 from scaling.laws.selection import clusters
 from scaling.tables import SUMMARIES, Table, is_missing, read_table
-from scaling.units import fold, format_count
+from scaling.units import fold, format_count, number
 
 SETTINGS = ("zero-shot", "one-shot", "few-shot", "fine-tuned")
 COMPANIONS = ("choice_prob", "logprob", "perplexity", "ppl")  # continuous, the most telling first

@@ -173,9 +173,8 @@ def tuning(sweep: Sweep) -> Plot | None:
             loss = grid.groupby(knob)["loss"].min()
             plot.line(axes, name, loss.index, loss, **looks[name])
         plot.points(axes, "best", best[knob], best["loss"], color=MARK_COLOUR, marker="X", s=50)
-        axes.set_ylim(
-            top=min(axes.get_ylim()[1], 1.2 * best["loss"].max())
-        )  # a run that blew up must not flatten the rest
+        # A run that blew up must not flatten the rest.
+        axes.set_ylim(top=min(axes.get_ylim()[1], 1.2 * best["loss"].max()))
     if not shade:
         plot.legend(looks)
     return plot

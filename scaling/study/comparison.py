@@ -135,9 +135,8 @@ class Comparison(Protocol):
         if (count := 2 * len(models) * len(self.tasks)) > MAX_UNITS:
             raise InputError(f"compare: {count:,} evaluations and fine-tunes are past the limit of {MAX_UNITS:,}")
         work = [self._work(choice, base, generated) for choice in self.tasks]
-        if len({each[0]["task"].name for each in work}) < len(work) or len({m.model for m in self.models}) < len(
-            self.models
-        ):
+        names = [each[0]["task"].name for each in work], [published.model for published in self.models]
+        if any(len(set(listed)) < len(listed) for listed in names):
             raise InputError("compare: name each task and each model once")
         units = [Unit(**model, **each) for model in models for of_task in work for each in of_task]
         return list({unit.id: unit for unit in units}.values())

@@ -93,6 +93,11 @@ class Study(Settings):
     tune: dict[Tunable, Annotated[tuple[Positive, ...], pydantic.Field(min_length=3)]] = pydantic.Field(default={})
     compare: Comparison | None = None
 
+    @property
+    def picks_sizes(self) -> bool:
+        """Whether each budget gets only some of the listed sizes."""
+        return bool(self.sizes) and "sizes_per_budget" in self.model_fields_set
+
     @pydantic.field_validator("seeds", mode="before")
     @classmethod
     def _seeds_by_count(cls, value: Any) -> Any:

@@ -109,7 +109,6 @@ class Planner:
         self.study, self.labels = study, labels
         self.data = study.data.stored(self._vocab(base))
         self._is_tuning = bool(labels) and "variant" not in labels
-        self._picks_sizes = bool(study.sizes) and "sizes_per_budget" in study.model_fields_set
         self._rules: dict[Tunable, Rule] = {}
         for path in (storage.resolve(name, base) for name in study.train.rules):
             path = storage.join(path, RULES) if storage.is_folder(path) else path
@@ -134,7 +133,7 @@ class Planner:
     def model(self, size: ModelChoice) -> ModelConfig:
         model = _model(self._preset(size), self.study.model, size, self.data.tokenizer.vocab)
         total, params = count_parameters(model).total, size.params or self.study.model.params
-        if size in self.study.sizes and params and not 0.5 < total / params < 2:
+        if params and not 0.5 < total / params < 2 and size in self.study.sizes:
             raise InputError(
                 f"no shape has about {format_count(params)} parameters; the nearest has {format_count(total)}"
             )
@@ -155,7 +154,7 @@ class Planner:
         step = self.study.size_step
         middle = round(math.log(params, step))
         targets = (min(2**62, math.ceil(step**rung)) for rung in range(middle - reach, middle + reach + 1))
-        sizes = self.study.sizes if self._picks_sizes else [ModelChoice(params=target) for target in targets]
+        sizes = self.study.sizes if self.study.picks_sizes else [ModelChoice(params=target) for target in targets]
         return sorted(dict.fromkeys(map(self.model, sizes)), key=lambda model: count_parameters(model).total)
 
     def _ladder(self, budget: float) -> list[ModelConfig]:
@@ -208,7 +207,7 @@ class Planner:
         models = [self.model(size) for size in study.sizes or ([ModelChoice()] if one_size else [])]
         runs = [run for model in models for tokens in sorted(study.tokens) for run in self.runs_of(model, tokens, None)]
         for budget in sorted(study.budgets):
-            for model in models if models and not self._picks_sizes else self._ladder(budget):
+            for model in models if models and not study.picks_sizes else self._ladder(budget):
                 runs += self.runs_of(model, budget / flops_per_token(model), budget)
         return distinct(runs)
 
@@ -216,7 +215,7 @@ class Planner:
     def bracket(self) -> int:
         """How many sizes may be added to each curve. Sizes that the user chose get none unless the study says so."""
         study = self.study
-        fixed = study.model.params or getattr(study.model, "width", None) or (study.sizes and not self._picks_sizes)
+        fixed = study.model.params or getattr(study.model, "width", None) or (study.sizes and not study.picks_sizes)
         by_default = study.budgets and study.sizes_per_budget >= 3 and not (fixed or self._is_tuning)
         return (2 if by_default else 0) if study.bracket is None else study.bracket
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from scaling.errors import InputError
 from scaling.study.definition import Study
 from scaling.study.plan import PlannedRun, plan_runs
-from scaling.units import format_count
+from scaling.units import format_count, number
 
 Pools = Mapping[str, Sequence[int]]  # the size of each training pool, by the digest of the data's settings
 
@@ -32,7 +32,7 @@ def _shorter(study: Study, base: str, pools: Pools) -> str:
         try:
             shorter = study.model_copy(update={key: values if study.budgets else tuple(map(math.ceil, values))})
             if not too_long(plan_runs(shorter, base), pools):
-                listed = ", ".join(f"{value:.2g}" for value in values).replace("e+0", "e").replace("e+", "e")
+                listed = ", ".join(map(number, values))
                 return f"--set '{key}=[{listed}]'"
         except InputError:
             break

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from scaling import storage, tables
+from scaling.provenance import describe_software
 from scaling.records import Record
 from scaling.report import write_report
 from scaling.settings import digest_of
@@ -25,7 +26,7 @@ def _provenance(folder: StudyFolder, plan: Plan, results: Sequence[Record]) -> d
         "Digest of the tokens": _distinct(found["tokens"][:16] for found in started),
         "Digest of the training code": _distinct(digest_of(found["code"])[:16] for found in started),
         "Hardware": _distinct(f"{result['hardware']}, {result['precision']}" for result in results),
-        "Software": _distinct(", ".join(map(" ".join, result["software"].items())) for result in results),
+        "Software": _distinct(describe_software(result["software"]) for result in results),
     }
     return {name: text for name, text in facts.items() if text}
 

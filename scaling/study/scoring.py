@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from scaling import hosts, provenance, storage
 from scaling.backend import choose_backend, describe_devices, use_compilation_cache
 from scaling.config import Execution
-from scaling.errors import InputError, Superseded
-from scaling.evaluate import Result, Task
+from scaling.errors import Superseded
+from scaling.evaluate import Result
 from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.rows import Dataset
 from scaling.inference import LanguageModel, open_model
@@ -27,13 +27,9 @@ VERSION = 1
 RECORD = "unit.json"
 
 
-def _rows_digest(task: Task, data: str | None, fine_tuned: bool) -> str:
-    dataset, digest = Dataset.find(task, data), hashlib.sha256()
-    if fine_tuned and (task.shots_from == task.split or not dataset.has(task.shots_from)):
-        raise InputError(
-            f"the task {task.name} has no split {task.shots_from!r} to fine-tune on; give it `finetune: false`"
-        )
-    for split in filter(dataset.has, (task.split, task.shots_from)):
+def _rows_digest(dataset: Dataset, fine_tuned: bool) -> str:
+    task, digest = dataset.task, hashlib.sha256()
+    for split in filter(dataset.has, (task.split, dataset.training_split() if fine_tuned else task.shots_from)):
         for row in dataset.rows(split):
             digest.update(repr(row.fields).encode())
     return digest.hexdigest()
@@ -53,11 +49,8 @@ class Inputs:
     def task(self, unit: Unit) -> tuple[Evaluation, str]:
         """The prompts, and a digest of the data."""
         if (key := unit.model_dump_json(include={"task", "protocol", "finetune", "data"})) not in self._tasks:
-            data = self.data(unit)
-            self._tasks[key] = (
-                Evaluation(unit.task, unit.protocol, data),
-                _rows_digest(unit.task, data, bool(unit.finetune)),
-            )
+            evaluation = Evaluation(unit.task, unit.protocol, self.data(unit))
+            self._tasks[key] = evaluation, _rows_digest(evaluation.dataset, bool(unit.finetune))
         return self._tasks[key]
 
     def digests(self, unit: Unit) -> dict[str, str]:
@@ -110,17 +103,18 @@ def _carry_out(unit: Unit, inputs: Inputs, execution: Execution) -> Record:
     return result
 
 
-def run_units(folder: StudyFolder, units: Sequence[Unit], execution: Execution) -> None:
+def run_units(inputs: Inputs, units: Sequence[Unit], execution: Execution) -> None:
     """Does those that have no result, and whose runs have ended."""
     use_compilation_cache()
-    inputs = Inputs(folder)
+    folder = inputs.folder
     for number, unit in enumerate(units, 1):
         place = folder.unit(unit.id)
         if hosts.from_leader(lambda: place.has_ended() or not folder.is_ready(unit)):  # noqa: B023
             continue
         try:
             result = _carry_out(unit, inputs, execution)
-        except Superseded:  # two jobs ended the unit's last runs at the same time, and the other one has it
+        except Superseded:  # two jobs ended the unit's last runs at the same time
+            log.info("[%d/%d] %s: another job has taken it", number, len(units), unit.title)
             continue
         except Exception as error:
             place.report_failure(error)

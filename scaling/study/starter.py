@@ -7,7 +7,7 @@ from scaling import storage
 from scaling.config import STDLIB
 from scaling.errors import InputError
 from scaling.laws import chip_flops
-from scaling.laws.digits import number
+from scaling.units import number
 
 _LAPTOP_FLOPS = 1e14  # about an hour on two cores
 _TEMPLATE = """\

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from scaling import provenance, storage
 from scaling.config import DataConfig
@@ -19,6 +19,9 @@ from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import PlannedRun, distinct, planners, runs_of
 from scaling.study.repeats import Pools, check_repeats
 from scaling.study.units import plan_units, write_generated_task
+
+if TYPE_CHECKING:
+    from scaling.study.scoring import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         self._planners = planners(self.study, self.base)
-        self._planned = runs_of(self._planners)
+        self._planned, self._has_task = runs_of(self._planners), False
         self.plan = self._plan(self._planned)  # `prepare` adds the runs that the results so far call for
 
     def _plan(self, runs: Sequence[PlannedRun]) -> Plan:
@@ -92,11 +95,16 @@ class Sweep:
             ],
         )
 
+    @functools.cached_property
+    def _inputs(self) -> "Inputs":
+        from scaling.study.scoring import Inputs
+
+        return Inputs(self.folder)
+
     def _settle_units(self, units: Sequence[Unit]) -> None:
         from scaling.study import scoring
 
-        inputs = scoring.Inputs(self.folder)
-        now = {unit.id: inputs.digests(unit) for unit in units}  # this also refuses a task whose data is faulty
+        now = {unit.id: self._inputs.digests(unit) for unit in units}  # this also refuses a task whose data is faulty
         records = {unit.id: self.folder.unit(unit.id).file(scoring.RECORD) for unit in units}
         started = {name: storage.read_json(path)["inputs"] for name, path in records.items() if storage.exists(path)}
         self._settle("scores", [(self.folder.unit(name), before, now[name]) for name, before in started.items()])
@@ -125,7 +133,9 @@ class Sweep:
         settle(targets := follow_ups.forecast_targets(self._planners, [*self._planned, *added], self.folder, pools))
         self.plan = self._plan([*self._planned, *added, *targets])
         if self.plan.units:
-            write_generated_task(self.study, self.plan.runs, self.folder)
+            if not self._has_task:
+                write_generated_task(self.study, self.plan.runs, self.folder)
+                self._has_task = True
             self._settle_units(self.plan.units)
         self.folder.write(self.plan)
 
@@ -156,4 +166,4 @@ class Sweep:
         if plan.units:
             from scaling.study.scoring import run_units
 
-            run_units(self.folder, [unit for unit in plan.units if not only or unit.id in only], execution)
+            run_units(self._inputs, [unit for unit in plan.units if not only or unit.id in only], execution)

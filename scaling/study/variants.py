@@ -59,7 +59,7 @@ def unfold(study: Study) -> list[Variant]:
         if study.seeds:
             raise InputError("give either `seeds` or the axis train.seed")
         document["seeds"] = axes.pop("train.seed")
-    picked = study.budgets and (not study.sizes or "sizes_per_budget" in study.model_fields_set)
+    picked = study.budgets and (not study.sizes or study.picks_sizes)
     sizes = study.sizes_per_budget if picked else len(study.sizes) or 1
     each = len(study.budgets or study.tokens) * sizes * max(1, len(document.get("seeds", ())))
     if (count := each * len(named) * math.prod(map(len, axes.values()))) > MAX_RUNS:

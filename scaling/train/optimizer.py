@@ -49,7 +49,7 @@ def _muon(**options: Any) -> optax.GradientTransformation:
 
 def _newton_schulz(stack: Float[Array, "matrices rows columns"]) -> Float[Array, "matrices rows columns"]:
     iteration = _muon(beta=0, nesterov=False)
-    return iteration.update(stack, iteration.init(stack))[0]  # type: ignore[return-value]
+    return iteration.update(stack, iteration.init(stack))[0]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from scaling.config import UNSCORED
-from scaling.mesh import AXES, AnyMesh, Axes, constrain, sharding, summed_over_replicas
+from scaling.mesh import AXES, AnyMesh, Axes, abstract_params, constrain, sharding, summed_over_replicas
 from scaling.model import Model, Params, summed_loss, token_losses
 from scaling.train.optimizer import Hyperparameters, Optimizer
 
@@ -59,7 +59,7 @@ class Trainer:
         self._layout = layout = self.objective.layout(model)
         self.optimizer = Optimizer(optimizer, {name: axes for name, (_, axes) in layout.items()}, model.backend)
         self._replicated = sharding([], [], mesh)
-        params: Any = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (shape, _) in layout.items()}
+        params: Any = abstract_params(layout, mesh)
         shapes = State(params, jax.eval_shape(self.optimizer.init, params))
         self.abstract_state: State = jax.tree.map_with_path(self._with_sharding, shapes)
         self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)

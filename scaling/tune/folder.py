@@ -17,10 +17,6 @@ _PARTS = {
 _OF_ANY_WORKER = {"claims", "failure.json", "progress.json"}
 
 
-class Stale(InputError):
-    """The folder holds a fine-tune of other inputs."""
-
-
 @dataclass(frozen=True)
 class TuningFolder(RunFolder):
     described_in: str = "finetune.json"
@@ -38,7 +34,7 @@ class TuningFolder(RunFolder):
             storage.create(self.file(self.described_in), storage.json_bytes({"version": VERSION, **description}))
         old, new = (self.description() or {})["digests"], description["digests"]
         if changed := [words for part, words in _PARTS.items() if old.get(part) != new[part]]:
-            raise Stale(
+            raise InputError(
                 f"{self.path} holds a fine-tune with another {' and another '.join(changed)}; "
                 "choose a new folder, or remove this one to tune again"
             )

@@ -13,10 +13,9 @@ from scaling.accounting import flops_per_token
 from scaling.backend import choose_backend, peak_flops
 from scaling.config import Execution, ModelConfig
 from scaling.evaluate.task import Task
-from scaling.inference.runner import abstract_params
 from scaling.inference.stored import StoredModel
 from scaling.layout import choose_layout
-from scaling.mesh import make_mesh
+from scaling.mesh import abstract_params, make_mesh
 from scaling.model import Model, Params
 from scaling.records import RunFolder
 from scaling.train.loop import Diverged, Job, Loop

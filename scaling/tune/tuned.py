@@ -20,10 +20,10 @@ from scaling.evaluate.rows import table_rows
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import Template
 from scaling.inference.language_model import LanguageModel, MeshLike
-from scaling.inference.runner import abstract_params, compile_on
+from scaling.inference.runner import compile_on
 from scaling.inference.scoring import check_numbers
 from scaling.inference.stored import TUNING, open_tuned
-from scaling.mesh import ways
+from scaling.mesh import abstract_params, ways
 from scaling.model import Model, Params
 from scaling.progress import progress_bar
 from scaling.records import Record, RunFolder

@@ -38,13 +38,7 @@ log = logging.getLogger(__name__)
 def draw_examples(evaluation: Evaluation, settings: Finetuning) -> tuple[list[Example], list[Example]]:
     """Those to train on and those that select a rate, both from the training split."""
     task, dataset = evaluation.task, evaluation.dataset
-    split = task.shots_from if task.shots_from != task.split else "train"
-    if split == task.split or not dataset.has(split):
-        raise InputError(
-            f"fine-tuning needs a training split apart from the reported one, {task.split}: "
-            f"--data must be a folder with both, and {dataset.place} has no {split} of its own"
-        )
-    rows = list(dataset.rows(split))
+    rows = list(dataset.rows(split := dataset.training_split()))
     order = np.random.default_rng([settings.seed, 0]).permutation(len(rows))[: settings.examples]
     examples = [to_example(task, rows[number]) for number in order]
     held_out = math.ceil(settings.held_out * len(examples)) if len(settings.rate) > 1 else 0

@@ -1,8 +1,11 @@
+import io
+
 import pytest
+import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from scaling.data.tokenizer import load_tokenizer, train_tokenizer
+from scaling.data.tokenizer import SentencePiece, load_tokenizer, train_tokenizer
 from scaling.errors import InputError
 from tests.support import prose
 
@@ -18,6 +21,24 @@ def test_nothing_is_lost(tokenizer, text):
     (tokens,) = tokenizer.encode([text])
     assert tokenizer.decode(tokens) == text
     assert tokenizer.separator not in tokens
+
+
+@given(st.lists(st.text() | st.text(" \n▁abeifx"), min_size=1))
+@example(["", "  if x:  ", "", " ▁ ▁a", " ", *prose(3, 1), "三国 演义", ""])
+def test_word_by_word_gives_the_same_tokens(tokenizer, texts):
+    assert [list(tokens) for tokens in tokenizer._encode_by_word(texts)] == tokenizer._encode_whole(texts)
+
+
+@pytest.mark.parametrize("options", [{}, {"split_by_whitespace": False}, {"add_dummy_prefix": True}])
+def test_a_long_text_gets_sentencepieces_own_tokens(options):
+    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "add_dummy_prefix": False}
+    texts, model = [text.strip() for text in prose(400)], io.BytesIO()
+    settings = {"model_type": "bpe", "vocab_size": 900, "byte_fallback": True, "minloglevel": 2} | plain | options
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts[:50]), model_writer=model, **settings)
+    ours = SentencePiece(model.getvalue())
+    assert ours._words_stand_alone == (not options)
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(texts)
+    assert [list(tokens) for tokens in ours.encode(texts)] == expected
 
 
 def test_chinese_fits_a_vocabulary_smaller_than_its_alphabet():

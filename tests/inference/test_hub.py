@@ -18,7 +18,7 @@ from scaling.data.tokenizer import JsonTokenizer, train_tokenizer
 from scaling.errors import InputError
 from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.inference import export, export_model, load
-from scaling.inference.runner import abstract_params
+from scaling.mesh import abstract_params
 from scaling.model import Model
 from tests import support
 from tests.inference.tiny import ONE_DEVICE, ask_peer, encode, peer_python, tiny

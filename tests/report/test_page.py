@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from scaling import InputError
 from scaling.laws import fit
 from scaling.report import write_fit, write_report
 from tests.laws.sweeps import flops_per_token, study, tiny_loss
@@ -67,6 +68,7 @@ def test_a_refused_fit_says_why_and_shows_the_rest(tmp_path, status):
     runs, curves = study([2e10], 3)
     (tmp_path / "figures").mkdir()
     (tmp_path / "figures/frontier.png").write_text("of an earlier report")
+    (tmp_path / "fits.json").write_text('{"version": 1, "refusals": {}}')
     summary = report(tmp_path, runs.assign(status=status), curves if status == "done" else {})
     page, fits = Page(tmp_path / "report.html"), json.loads((tmp_path / "fits.json").read_text())
     assert re.match("Cannot fit a law: too few runs.*Add", summary)
@@ -74,6 +76,19 @@ def test_a_refused_fit_says_why_and_shows_the_rest(tmp_path, status):
     assert set(runs["run"]) <= set(page.texts)
     drawn = {path.stem for path in tmp_path.glob("figures/*")}
     assert drawn == ({"curves", "isoflop", "perplexity", "kaplan"} if status == "done" else set())
+
+
+def test_a_report_leaves_the_users_own_files_alone(tmp_path):
+    fitted, own = fit(study()[0][["flops", "loss"]], "kaplan-c"), tmp_path / "figures/law.pdf"
+    own.parent.mkdir()
+    own.write_text("drawn by hand")
+    with pytest.raises(InputError, match=r"would replace .*figures/law\.pdf"):
+        write_fit(tmp_path, fitted)
+    own = own.rename(own.with_stem("curves"))  # the name of a figure that this report does not have
+    for _ in range(2):
+        write_fit(tmp_path, fitted)
+    assert own.read_text() == "drawn by hand"
+    assert {"Digest of the table, as read", "Report written by"} <= set(Page(tmp_path / "report.html").texts)
 
 
 def test_perplexity_on_the_axis(tmp_path):

@@ -93,6 +93,6 @@ def test_a_study_of_published_models_trains_nothing(finished, tmp_path):
 
 def test_faulty_task_data_is_refused_before_any_training(copy):
     (copy / "words/train.csv").unlink()
-    with pytest.raises(InputError, match="no split 'train' to fine-tune on"):
+    with pytest.raises(InputError, match="has no train of its own"):
         scaling.sweep(copy / "study.yaml", copy / "new")
     assert not (copy / "new/runs").exists()

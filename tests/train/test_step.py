@@ -14,10 +14,11 @@ from scaling.layout import Machine, choose_layout
 from scaling.mesh import AXES, make_mesh, sharding
 from scaling.model import Model, token_losses
 from scaling.recipe import Recipe, choose_optimizer
-from scaling.shapes import build_model, published_model
+from scaling.shapes import build_model
 from scaling.train import doctor
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.step import BATCH_AXES, Trainer
+from tests.support import published_model
 
 CPU = Backend("cpu", "float32")
 

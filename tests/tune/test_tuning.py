@@ -18,7 +18,7 @@ from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.inference.export import write_model
 from scaling.shapes import build_model
 from scaling.train.loop import Diverged
-from scaling.tune.folder import Stale, TuningFolder
+from scaling.tune.folder import TuningFolder
 from scaling.tune.settings import Finetuning
 from scaling.tune.training import check_ending
 from tests import support
@@ -89,10 +89,10 @@ def test_a_finished_folder_answers_at_once_and_refuses_other_inputs(home, tuned,
         ({"limit": 9}, "items"),
         ({"keys": SIGN | {"texts": "{{text}}"}}, "task"),
     ):
-        with pytest.raises(Stale, match=part):
+        with pytest.raises(InputError, match=part):
             tune(home, out, **{"limit": 20} | changes)
     write_model(tiny("gpt1").model.stored, tmp_path / "model")
-    with pytest.raises(Stale, match="another base model;"):
+    with pytest.raises(InputError, match="another base model;"):
         scaling.finetune(tmp_path / "model", write_task(home, "sign", SIGN), out, limit=20, settings=SETTINGS)
     with pytest.raises(InputError, match="holds something else"):
         tune(home, home / "model")
