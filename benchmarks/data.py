@@ -1,48 +1,71 @@
-"""Times preparing a corpus beside SentencePiece alone, and the loader on a disk and in a slow bucket.
+"""Times `scaling prepare` beside SentencePiece alone, its memory up to 1 GB of text, and the loader."""
 
-python -m benchmarks.data CORPUS
-"""
-
-import argparse
 import dataclasses
+import json
 import os
-import resource
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import sentencepiece
 
+from benchmarks import timing
 from scaling import storage
-from scaling.config import DataConfig, Source
+from scaling.config import Source
 from scaling.data import store as store_module
 from scaling.data.batches import TrainingRows
-from scaling.data.prepare import Preparation
 from scaling.data.sources import open_source
 from scaling.data.store import TokenStore
 from tests import bucket
 
 
-def prepare(corpus: str, folder: str) -> TokenStore:
-    start = time.perf_counter()
-    Preparation(DataConfig(sources=corpus, tokenizer={"vocab": 8192}), ".", folder).build(folder)
-    seconds, store = time.perf_counter() - start, TokenStore.open(folder)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    texts = [text for part in open_source(Source(path=corpus), ".") for text in part.read()]
+def documents(corpus: str) -> Iterator[str]:
+    return (text for part in open_source(Source(path=corpus), ".") for text in part.read())
+
+
+def prepare(corpus: object, out: Path) -> timing.Usage:
+    storage.remove(out)
+    (study := out.with_suffix(".yaml")).write_text("data: {tokenizer: {vocab: 8192}}\nsizes: 1M\ntokens: 1M")
+    return timing.command("prepare", study, "--corpus", corpus, "--out", out)
+
+
+def growth(corpus: str, scratch: Path) -> None:
+    """The corpus's documents over and over, each time with another first line, as one file."""
+    for name, as_line in (("one.jsonl", lambda text: json.dumps({"text": text})), ("one.txt", str)):
+        with open(path := scratch / name, "w", encoding="utf-8") as file:
+            texts = (f"{copy}\n{text}" for copy in range(10**6) for text in documents(corpus))
+            for megabytes in (100, 1000):
+                while file.tell() < megabytes * 1e6:
+                    print(as_line(next(texts)), file=file, flush=True)
+                seconds, peak = prepare(path, scratch / "grown")
+                print(f"{name}, {megabytes} MB: {megabytes / seconds:.1f} MB/s, peak {peak:.0f} MB", flush=True)
+        path.unlink()
+
+
+def race(corpus: str, out: Path, rounds: int) -> TokenStore:
+    texts = list(documents(corpus))
     megabytes = sum(len(text.encode()) for text in texts) / 1e6
-    start = time.perf_counter()
-    sentencepiece.SentencePieceProcessor(model_proto=store.tokenizer.content).encode(texts, num_threads=os.cpu_count())
-    alone = megabytes / (time.perf_counter() - start)
-    print(f"prepare, with reading and training the tokenizer: {megabytes / seconds:.1f} MB/s, peak {peak:.0f} MB")
-    print(f"SentencePiece encoding the same {megabytes:.0f} MB from memory: {alone:.1f} MB/s")
-    return store
+
+    def store() -> TokenStore:
+        return TokenStore.open(str(next((out / "tokens").iterdir())))
+
+    def alone() -> float:
+        processor = sentencepiece.SentencePieceProcessor(model_proto=store().tokenizer.content)
+        return megabytes / timing.timed(
+            lambda: processor.encode(texts, return_type="numpy", num_threads=os.cpu_count())
+        )
+
+    sides = {"scaling prepare": lambda: megabytes / prepare(corpus, out).seconds, "SentencePiece, from memory": alone}
+    timing.show(f"{megabytes:.0f} MB of {Path(corpus).name}", timing.take_turns(sides, rounds), "MB/s")
+    return store()
 
 
 def load(name: str, store: TokenStore, first_step: int = 0, batch: int = 128, context: int = 2048) -> None:
     start, steps = time.perf_counter(), 0
     rows = TrainingRows(store, None, context, seed=0)
-    while time.perf_counter() - start < 5:
+    while time.perf_counter() - start < 3:
         rows.read((first_step + steps) * batch + np.arange(batch))
         if not steps:
             first = time.perf_counter() - start
@@ -52,11 +75,13 @@ def load(name: str, store: TokenStore, first_step: int = 0, batch: int = 128, co
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("corpus")
+    parser = timing.parser(__doc__)
+    parser.add_argument("--corpus", default="books-train-*", help="in corpus/, or a whole path")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, bucket.serve() as server:
         os.environ.update(server.environment, XDG_CACHE_HOME=f"{scratch}/cache")
-        local = prepare(parser.parse_args().corpus, f"{scratch}/store")
+        growth(corpus := str(options.data / "corpus" / options.corpus), Path(scratch))
+        local = race(corpus, Path(scratch, "out"), options.rounds)
         load("disk, from step 10", local, 10)
         load("disk, from step 1,000,000", local, 10**6)
         for shard in local.train[0]:

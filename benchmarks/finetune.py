@@ -3,22 +3,15 @@
 The sides take turns at an epoch, and each figure is the median of the rounds. Both leave out loading, tokenizing and
 saving. Our first step, which compiles, is shown apart. An epoch this short is too small for the Trainer's grouping by
 length, so that side gets batches from across a sorted pool of 50, and is credited with their tokens.
-
-    python benchmarks/finetune.py --data FOLDER_OF_TASKS --peer PYTHON_WITH_TORCH_AND_ACCELERATE
 """
 
-import argparse
 import json
-import statistics
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
 
-from scaling.backend import describe_devices
+from benchmarks import timing
 from scaling.config import Execution
 from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.inference import open_model
@@ -34,14 +27,12 @@ def tokens_in(examples: list[Encoded]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--peer", default=sys.executable)
+    parser = timing.parser(__doc__)
     parser.add_argument("--model", default="openai-community/openai-gpt")
     parser.add_argument("--task", default="sst2", choices=["sst2", "cola", "sick", "rte"])
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--aux-weight", type=float, default=0.5)
-    for name, default in {"steps": 3, "batch": 32, "rounds": 3}.items():
+    for name, default in {"steps": 3, "batch": 32}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     batch, steps, task, base = options.batch, options.steps, load_task(options.task), open_model(options.model)
@@ -53,7 +44,7 @@ def main() -> None:
         precision=options.precision,
     ).for_model(base.config, None)
     config = base.config.model_copy(update={"vocab": base.config.vocab + NEW_TOKENS})
-    drawn, _ = draw_examples(Evaluation(task, Protocol(), options.data), settings)
+    drawn, _ = draw_examples(Evaluation(task, Protocol(), str(options.data / "tasks")), settings)
     pool = encode(task, drawn, base.vocabulary, config.vocab, config.context)
     examples, ordered = pool[: steps * batch], sorted(pool, key=lambda each: len(each.sequences[0]))
     starts = ((np.arange(steps) + 0.5) / steps * len(pool) - batch / 2).astype(int)
@@ -71,27 +62,22 @@ def main() -> None:
         jax.block_until_ready(state)
         return time.perf_counter() - start
 
-    print(f"{options.model}, {options.task}, {options.precision}, jax {jax.__version__}, {describe_devices()}")
-    print(
-        f"{len(examples)} examples of {tokens_in(examples) / len(examples):.1f} tokens; our first step: {ours(1):.1f} s"
-    )
+    title = f"{options.model} on {options.task}, {tokens_in(examples) / len(examples):.1f} tokens an example"
+    title += f"; our first step took {ours(1):.1f} s"
     recipe = settings.model_dump() | {"model": options.model, "rate": rate, "classes": len(task.classes)}
-    command = [options.peer, str(Path(__file__).with_name("finetune_peer.py")), json.dumps(recipe)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with timing.peer(options.peer, "finetune_peer.py", json.dumps(recipe)) as ask:
 
         def theirs(given: list[Encoded]) -> float:
-            rows = [{"input_ids": each.sequences[0].tolist(), "label": int(each.label)} for each in given]
-            print(json.dumps(rows), file=peer.stdin, flush=True)
-            return float(peer.stdout.readline()) * tokens_in(examples) / tokens_in(given)
+            seconds = ask([{"input_ids": each.sequences[0].tolist(), "label": int(each.label)} for each in given])
+            return len(examples) / seconds * tokens_in(given) / tokens_in(examples)
 
         theirs(ordered[:batch])
-        rounds = [(ours(steps), theirs(examples), theirs(grouped)) for _ in range(options.rounds)]
-    rates = [[len(examples) / seconds for seconds in side] for side in zip(*rounds, strict=True)]
-    for name, side in zip(("scaling", "Trainer, dynamic padding", "Trainer, also grouped"), rates, strict=True):
-        ratio = statistics.median(rates[0]) / statistics.median(side)
-        print(
-            f"  {name:26}{statistics.median(side):7.2f} examples/s ({min(side):.2f} to {max(side):.2f})  {ratio:.2f}×"
-        )
+        sides = {
+            "scaling": lambda: len(examples) / ours(steps),
+            "Trainer, dynamic padding": lambda: theirs(examples),
+            "Trainer, also grouped": lambda: theirs(grouped),
+        }
+        timing.show(title, timing.take_turns(sides, options.rounds), "examples/s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Checks and times the GPU path in about five minutes, with no downloads. PyTorch must be installed for the peer.
+"""Checks and times the GPU path with no downloads. PyTorch must be installed for the peer.
 
-python -m benchmarks.gpu [--peer PYTHON] [check] [gpt2] [1b]
+python -m benchmarks.gpu [--peer PYTHON] [check] [gpt2] [1b] [sweep]
 """
 
 import argparse
@@ -8,18 +8,24 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from benchmarks import step
+from benchmarks import step, timing
+from scaling.backend import choose_backend
 from scaling.config import Execution
 from scaling.data.tokenizer import train_tokenizer
 from scaling.inference import LanguageModel
 from scaling.model import Model
 from scaling.recipe import Recipe
 from scaling.shapes import build_model
+from scaling.study.folder import StudyFolder
 from scaling.train import bench, doctor
+
+_CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def check(_: str) -> None:
@@ -71,11 +77,36 @@ def billion(_: str) -> None:
         del timer
 
 
+def sweep(python: str, sizes: Sequence[str] = ("1M", "4M", "14M", "50M"), tokens: int = 2**24) -> None:
+    """Both sides start cold, and are timed from outside. Only ours reads data, validates and saves."""
+    with tempfile.TemporaryDirectory() as folder:
+        (study := Path(folder, "study.yaml")).write_text(
+            "data: {tokenizer: {vocab: 4096, sample_bytes: 2M}, held_out_bytes: 100K, max_epochs: 100}\n"
+            f"model: {{preset: gpt2, context: 512}}\nsizes: [{', '.join(sizes)}]\ntokens: [{tokens}, {2 * tokens}]\n"
+            f"train: {{batch_tokens: {tokens // 512}}}"
+        )
+        os.environ |= {name: f"{folder}/{name}" for name in _CACHES}
+        timing.command("prepare", study, "--out", out := f"{folder}/out")
+        ours, specs = (
+            timing.command("train", study, "--out", out).seconds,
+            [r.spec for r in StudyFolder(out).read().runs],
+        )
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card is the peer's now
+        backend = choose_backend("auto")
+
+        def one_after_another() -> None:
+            with timing.peer(python, "torch_peer.py") as ask:
+                for spec in specs:
+                    ask([step.peer_job(spec.model, spec.batch, backend, "plain"), spec.schedule.steps])
+
+        seconds = {"scaling": [ours], "PyTorch": [timing.timed(one_after_another)]}
+    timing.show(f"{len(specs)} runs of {sizes[0]} to {sizes[-1]} parameters, compiling included", seconds, "s")
+
+
 if __name__ == "__main__":
-    parts = {"check": check, "gpt2": gpt2, "1b": billion}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parts = {"check": check, "gpt2": gpt2, "1b": billion, "sweep": sweep}
+    parser = timing.parser(__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--peer", default=sys.executable)
     arguments = parser.parse_args()
     if len(arguments.parts) == 1:
         parts[arguments.parts[0]](arguments.peer)

@@ -1,116 +1,106 @@
 """Times scoring beside lm-evaluation-harness, and decoding beside `transformers`, on the same requests.
 
-The sides take turns, and each figure is the median of the rounds. Both times include tokenizing and leave out loading.
-Our first call is shown apart: it compiles, or reads the compilation cache. `--cold` starts from an empty one.
-
-    python benchmarks/inference.py --data FOLDER_OF_TASKS --peer PYTHON_WITH_TORCH_AND_LM_EVAL [WORK]...
+Both times include tokenizing and leave out loading. Our first call is shown apart: it compiles, or reads the
+compilation cache, which `--cold` empties. `--commands` also times each side's whole process, loading included.
 """
 
 import argparse
-import json
-import statistics
-import subprocess
-import sys
+import functools
 import tempfile
-import time
-from pathlib import Path
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from scaling.backend import describe_devices
+from benchmarks import timing
 from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.evaluate.prompts import text_pairs
 from scaling.inference import LanguageModel, load
 
-SCORING = {"lambada": ("lambada_openai", 0, False), "arc": ("arc_easy", 5, False), "sst2": ("sst2", 16, True)}
-DECODING = {"batch1": (1, 1), "batch16": (16, 1), "beams4": (1, 4)}  # prompts, beams
+# A task and its shots, which `f` fixes for all items; or prompts and beams.
+WORKS = ["lambada_openai:0", "arc_easy:5", "sst2:16f", "1:1", "16:1", "1:4"]
 
 
-def make_job(work: str, options: argparse.Namespace) -> dict:
-    name, shots, fixed = SCORING.get(work, SCORING["lambada"])
-    evaluation = Evaluation(
-        load_task(name), Protocol(shots=shots, fixed_shots=fixed, limit=options.requests), options.data
-    )
-    if work in DECODING:
-        count, beams = DECODING[work]
-        prompts = [" ".join(item.prompts[0].split()[:16]) for item in evaluation.items[:count]]
-        return {"prompts": prompts, "max_tokens": options.tokens, "beams": beams}
-    (drawn,) = evaluation.drawn.values()
-    pairs = [
-        pair
-        for item, shots in zip(evaluation.items, drawn, strict=True)
-        for pair in text_pairs(evaluation.task, item, shots)
-    ]
-    return {"pairs": pairs[: options.requests]}
+def make_job(work: str, options: argparse.Namespace) -> tuple[dict, list[object]]:
+    """The requests, and the arguments of our command that does the same, if one does."""
+    name, number = work.removesuffix("f").split(":")
+    tasks = str(options.data / "tasks")
+    if name.isdecimal():
+        items = Evaluation(load_task("lambada_openai"), Protocol(limit=name), tasks).items
+        prompts = [" ".join(item.prompts[0].split()[:16]) for item in items]
+        command = ["generate", options.model, "--prompt", prompts[0], "--max-tokens", options.tokens, "--beams", number]
+        return {"prompts": prompts, "max_tokens": options.tokens, "beams": int(number)}, command * (len(prompts) == 1)
+    protocol = Protocol(shots=number, fixed_shots=work.endswith("f"), limit=options.requests)
+    evaluation, pairs, used = Evaluation(load_task(name), protocol, tasks), [], 0
+    for item, shots in zip(evaluation.items, *evaluation.drawn.values(), strict=True):
+        if len(pairs) < options.requests:
+            pairs, used = pairs + text_pairs(evaluation.task, item, shots), used + 1
+    command = ["eval", options.model, "--task", name, "--data", tasks, "--shots", number, "--limit", used]
+    return {"pairs": pairs}, command + ["--fixed-shots"] * protocol.fixed_shots
 
 
-def run_ours(model: LanguageModel, job: dict) -> tuple[float, list]:
-    start = time.perf_counter()
+def answer(model: LanguageModel, job: dict) -> list:
     if "pairs" in job:
-        answer = [logprob for logprob, _ in model.loglikelihood(job["pairs"])]
+        return [logprob for logprob, _ in model.loglikelihood(job["pairs"])]
+    return [generation.tokens for generation in model.generate(**job)]
+
+
+def compare(work: str, model: LanguageModel, start_peer: Callable, ask: Callable, options: argparse.Namespace) -> None:
+    (job, command), answers = make_job(work, options), {}
+    scoring = "pairs" in job
+    theirs = job | {"batch": options.peer_batch} if scoring else job
+
+    def ours() -> float:
+        return timing.timed(lambda: answers.update(ours=answer(model, job)))
+
+    def peer() -> float:
+        seconds, answers["theirs"] = ask(theirs)
+        return seconds
+
+    first = ours()
+    ask(theirs | ({"pairs": job["pairs"][:2]} if scoring else {"max_tokens": 2}))
+    seconds = timing.take_turns({"scaling": ours, "lm-eval" if scoring else "transformers": peer}, options.rounds)
+    if scoring:
+        agreement = f"{len(job['pairs'])} requests, within {np.abs(np.subtract(*answers.values())).max():.0e}"
     else:
-        answer = [generation.tokens for generation in model.generate(**job)]
-    return time.perf_counter() - start, answer
+        same = sum(own == other[: len(own)] for own, other in zip(*answers.values(), strict=True))
+        agreement = f"{sum(map(len, answers['ours']))} tokens, the same for {same} of {len(job['prompts'])} prompts"
+    timing.show(f"{work}: {agreement}; our first call took {first:.2f} s", seconds, "s")
 
+    def our_process() -> float:
+        with tempfile.TemporaryDirectory() as out:
+            return timing.command(*command, "--dtype", options.dtype, *["--out", out] * scoring).seconds
 
-def compare(work: str, model: LanguageModel, peer: subprocess.Popen, options: argparse.Namespace) -> None:
-    def run_peer(job: dict) -> tuple[float, list]:
-        print(json.dumps(job), file=peer.stdin, flush=True)
-        return json.loads(peer.stdout.readline())
+    def their_process() -> None:
+        with start_peer() as fresh:
+            fresh(theirs)
 
-    job = make_job(work, options)
-    first, answer = run_ours(model, job)
-    theirs = job | {"batch": options.peer_batch} if work in SCORING else job
-    run_peer(theirs | ({"pairs": job["pairs"][:2]} if work in SCORING else {"max_tokens": 2}))
-    rounds = [(run_ours(model, job), run_peer(theirs)) for _ in range(options.rounds)]
-    times, expected = [[side[0] for side in sides] for sides in zip(*rounds, strict=True)], rounds[0][1][1]
-    if work in SCORING:
-        print(
-            f"{work}: {len(answer)} requests, which differ by at most {np.abs(np.subtract(answer, expected)).max():.1e}"
-        )
-    else:
-        same = sum(ours == other[: len(ours)] for ours, other in zip(answer, expected, strict=True))
-        print(f"{work}: {sum(map(len, answer))} tokens, the same for {same} of {len(answer)} prompts")
-    for side, seconds in zip(("scaling", "peer"), times, strict=True):
-        print(f"  {side:9}{statistics.median(seconds):7.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
-    print(
-        f"  {statistics.median(times[1]) / statistics.median(times[0]):.2f}×; our first call took {first:.2f} s",
-        flush=True,
-    )
+    if options.commands and command:
+        sides = {f"scaling {command[0]}": our_process, "the peer": lambda: timing.timed(their_process)}
+        timing.show(f"{work}, as a whole process", timing.take_turns(sides, 1), "s")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("works", nargs="*", default=[*SCORING, *DECODING], help=", ".join([*SCORING, *DECODING]))
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--peer", default=sys.executable)
+    parser = timing.parser(__doc__)
+    parser.add_argument("works", nargs="*", default=WORKS, help=f"TASK:SHOTS or PROMPTS:BEAMS, as in {' '.join(WORKS)}")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--cold", action="store_true")
-    for name, default in {"requests": 96, "tokens": 64, "rounds": 3, "peer-batch": 4}.items():
+    for name in ("cold", "commands"):
+        parser.add_argument(f"--{name}", action="store_true")
+    for name, default in {"requests": 96, "tokens": 64, "peer-batch": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty:
         if options.cold:
             jax.config.update("jax_compilation_cache_dir", empty)
-        start = time.perf_counter()
         model = load(options.model, options.dtype)
-        print(f"{options.model}, {options.dtype}, jax {jax.__version__}, {describe_devices()}")
-        print(f"loaded in {time.perf_counter() - start:.1f} s")
-        device = "cuda" if model.backend.platform == "gpu" else "cpu"
-        command = [
-            options.peer,
-            str(Path(__file__).with_name("inference_peer.py")),
-            options.model,
-            options.dtype,
-            device,
-        ]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-            print(json.dumps({"pairs": [["a", " b"]], "batch": 1}), file=peer.stdin, flush=True)
-            peer.stdout.readline()  # it has loaded, and leaves the CPU to us
+        print(f"{options.model} on {timing.describe_machine(options.dtype)}")
+        arguments = options.model, options.dtype, "cuda" if model.backend.platform == "gpu" else "cpu"
+        start_peer = functools.partial(timing.peer, options.peer, "inference_peer.py", *arguments)
+        with start_peer() as ask:
+            ask({"pairs": [["a", " b"]], "batch": 1})  # it has loaded, and leaves the CPU to us
             for work in options.works:
-                compare(work, model, peer, options)
+                compare(work, model, start_peer, ask, options)
 
 
 if __name__ == "__main__":

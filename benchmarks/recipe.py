@@ -3,20 +3,17 @@
 Both sides have the same depth, width, tokens and precision. The peer trains once at each rate, and its best loss
 is the goal. We then train runs of growing length, each from the start, and time the first that reaches the goal
 three times. Both times are medians, without compiling and validating.
-
-    python benchmarks/recipe.py CORPUS --peer PYTHON_WITH_TORCH
 """
 
-import argparse
 import json
 import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import timing
 from scaling import api, hosts
 from scaling.accounting import count_parameters
 from scaling.backend import choose_backend
@@ -77,11 +74,8 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("corpus")
-    parser.add_argument("--peer", default=sys.executable)
-    arguments = parser.parse_args()
+    arguments = timing.parser(__doc__).parse_args()
     hosts.connect()
     with tempfile.TemporaryDirectory() as temporary:
         for each in SIZES:
-            compare(arguments.corpus, arguments.peer, Path(temporary), each)
+            compare(str(arguments.data / "corpus/books-train-*"), arguments.peer, Path(temporary), each)

@@ -1,24 +1,17 @@
 """Times the training step beside compiled PyTorch: the same GPT-2 model, AdamW with clipping, and precision.
 
-The sides take turns, and each figure is the median of the rounds. Compiling is left out of the time.
-
-    python benchmarks/step.py --peer PYTHON_WITH_TORCH_AND_TRANSFORMERS [SHAPE]...
+Compiling is left out of the time. The peer needs torch and transformers.
 """
 
-import argparse
-import contextlib
-import json
+import functools
+import random
 import statistics
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
-import jax
-
+from benchmarks import timing
 from scaling import hosts
-from scaling.backend import describe_devices
-from scaling.config import Execution
+from scaling.backend import Backend
+from scaling.config import Execution, ModelConfig
 from scaling.recipe import Recipe
 from scaling.shapes import build_model
 from scaling.train.bench import StepTimer
@@ -27,48 +20,45 @@ FIELDS = ("layers", "width", "heads", "context", "vocab", "batch")
 SHAPES = {"tiny": "2,64,2,128,1024,32", "small": "4,256,4,256,8192,16", "124M": "12,768,12,512,50304,2"}
 
 
-@contextlib.contextmanager
-def peer(python: str, settings: dict) -> Iterator[Callable[[int], float]]:
-    command = [python, str(Path(__file__).with_name("torch_peer.py")), json.dumps(settings)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def tokens_per_second(steps: int) -> float:
-            print(steps, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield tokens_per_second
+def drawn_shapes(seed: int, count: int = 3) -> list[str]:
+    choose, shapes = random.Random(seed).choice, []
+    for _ in range(count):
+        heads, context = choose([2, 3, 4, 6, 8]), choose([64, 96, 192, 384, 512, 1024])
+        shape = choose([2, 3, 5, 6]), heads * choose([32, 48, 64]), heads, context, choose([512, 3000, 16000, 32000])
+        shapes.append(",".join(map(str, (*shape, choose([2048, 3072, 4096]) // context))))
+    return shapes
 
 
-def compare(name: str, python: str, implementations: list[str], precision: str = "auto", rounds: int = 5) -> None:
+def peer_job(model: ModelConfig, batch: int, backend: Backend, implementation: str) -> dict:
+    """What torch_peer.py is to build."""
+    device = "cuda" if backend.platform == "gpu" else "cpu"
+    how = {"batch": batch, "precision": backend.precision, "device": device, "implementation": implementation}
+    return model.model_dump() | how
+
+
+def compare(name: str, python: str, implementations: Sequence[str], precision: str = "auto", rounds: int = 5) -> None:
     shape = dict(zip(FIELDS, map(int, SHAPES.get(name, name).split(",")), strict=True))
     model = build_model("gpt2", **{key: shape[key] for key in FIELDS[:-1]})
     ours = StepTimer(model, shape["batch"], Recipe(precision=precision), Execution())
-    backend = ours.trainer.model.backend
-    shared = shape | {"precision": backend.precision, "device": "cuda" if backend.platform == "gpu" else "cpu"}
-    with contextlib.ExitStack() as stack:
-        sides = {"scaling": ours.tokens_per_second}
-        sides |= {
-            kind: stack.enter_context(peer(python, shared | {"implementation": kind})) for kind in implementations
-        }
-        for side in sides.values():
-            side(2)
-        steps = max(1, round(1.5 * ours.tokens_per_second(1) / (shape["batch"] * shape["context"])))
-        timings = [{kind: side(steps) for kind, side in sides.items()} for _ in range(rounds)]
-    rates = {kind: [timing[kind] for timing in timings] for kind in sides}
-    medians = {kind: statistics.median(values) for kind, values in rates.items()}
-    print(f"{name}, {backend.precision}, jax {jax.__version__}, {describe_devices()}")
-    for kind, values in rates.items():
-        share = ours.mfu(medians[kind])
-        print(f"  {kind:13}{medians[kind]:10,.0f} tokens/s ({min(values):,.0f} to {max(values):,.0f}), MFU {share:.0%}")
-    print(f"  {medians['scaling'] / max(medians[kind] for kind in implementations):.2f}× the faster peer", flush=True)
+    steps = max(1, round(1.5 * ours.tokens_per_second(1) / (shape["batch"] * model.context)))
+    with timing.peer(python, "torch_peer.py") as ask:
+        sides = {"scaling": functools.partial(ours.tokens_per_second, steps)}
+        for kind in implementations:
+            job = peer_job(model, shape["batch"], ours.trainer.model.backend, kind)
+            ask([job, 2])
+            sides[f"PyTorch, {kind}"] = functools.partial(ask, [job, steps])
+        rates = timing.take_turns(sides, rounds)
+    timing.show(f"{name}: {ours.mfu(statistics.median(rates['scaling'])):.0%} of the ceiling", rates, "tokens/s")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=list(SHAPES), help=f"{', '.join(SHAPES)}, or {','.join(FIELDS)}")
-    parser.add_argument("--peer", default=sys.executable)
+    parser = timing.parser(__doc__)
+    parser.add_argument("shapes", nargs="*", help=f"{', '.join(SHAPES)}, or {','.join(FIELDS)}")
+    parser.add_argument("--draw", type=int, default=2027, help="the seed of three more shapes, if none is named")
     parser.add_argument("--precision", default="auto")
-    arguments = parser.parse_args()
+    parser.add_argument("--against", nargs="+", default=["transformers", "plain"])
+    options = parser.parse_args()
     hosts.connect()
-    for chosen in arguments.shapes:
-        compare(chosen, arguments.peer, ["transformers", "plain"], arguments.precision)
+    print(timing.describe_machine(options.precision))
+    for chosen in options.shapes or [*SHAPES, *drawn_shapes(options.draw)]:
+        compare(chosen, options.peer, options.against, options.precision, options.rounds)

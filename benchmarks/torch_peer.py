@@ -1,11 +1,13 @@
 """The peer: a GPT-2 training step in compiled PyTorch. It runs in an environment of its own, driven by step.py.
 
-Its one argument is the JSON of a shape. For each number of steps on standard input, it prints tokens a second.
+It answers each line of JSON, a shape and a number of steps, with tokens a second. A new shape is compiled first.
 """
 
+import functools
 import json
 import sys
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -55,28 +57,33 @@ class Stock(nn.Module):
         return self.model(tokens, use_cache=False).logits
 
 
-def main() -> None:
-    shape = SimpleNamespace(**json.loads(sys.argv[1]))
+@functools.lru_cache(maxsize=2)
+def trainer(settings: str) -> Callable[[int], float]:
+    shape = SimpleNamespace(**json.loads(settings))
     model = {"plain": Plain, "transformers": Stock}[shape.implementation](shape).to(shape.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = torch.randint(shape.vocab, (8, 2, shape.batch, shape.context), device=shape.device)
 
-    @torch.compile
+    @torch.compile(dynamic=False)
     def loss(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with torch.autocast(shape.device, torch.bfloat16, enabled=shape.precision == "bfloat16"):
             return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
-    for line in sys.stdin:
+    def tokens_per_second(steps: int) -> float:
         start = time.perf_counter()
-        for step in range(int(line)):
+        for step in range(steps):
             loss(*(part.clone() for part in batches[step % len(batches)])).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
         if shape.device == "cuda":
             torch.cuda.synchronize()
-        print(int(line) * shape.batch * shape.context / (time.perf_counter() - start), flush=True)
+        return steps * shape.batch * shape.context / (time.perf_counter() - start)
+
+    return tokens_per_second
 
 
 if __name__ == "__main__":
-    main()
+    for line in sys.stdin:
+        settings, steps = json.loads(line)
+        print(trainer(json.dumps(settings))(steps), flush=True)

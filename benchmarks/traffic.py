@@ -1,12 +1,10 @@
-"""The bytes that one of 8 virtual devices sends in a compiled step, read from the program, beside a count on paper.
-
-JAX_NUM_CPU_DEVICES=8 python -m benchmarks.traffic
-"""
+"""The bytes that one of 8 virtual devices sends in a compiled step, read from the program, beside a count on paper."""
 
 import math
 import re
 from collections.abc import Iterator
 
+from benchmarks import timing
 from scaling.accounting import count_parameters
 from scaling.backend import Backend
 from scaling.config import ModelConfig
@@ -94,6 +92,9 @@ def sent(program: str) -> float:
 
 
 if __name__ == "__main__":
+    timing.parser(__doc__).parse_args()
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_platforms", "cpu")
     print("| data × fsdp × tensor | `modern` with Muon | `gpt2` with AdamW |\n| --- | --- | --- |")
     for mesh in MESHES:
         cells = []
