@@ -17,7 +17,7 @@ from scaling.study.folder import StudyFolder
 from scaling.train.bench import StepTimer
 from scaling.train.pretrain import pretrain
 
-RUNS = {"8 ms steps": (40, 64, 512, 1024, 1500), "250 ms steps": (192, 256, 2048, 2048, 50)}
+RUNS = {"steps of 83K parameters": (40, 64, 512, 1024, 1500), "steps of 3M parameters": (192, 256, 2048, 2048, 24)}
 
 
 def compare(
@@ -38,7 +38,7 @@ def compare(
 
     whole()
     rates = timing.take_turns({"the run": whole, "bare steps": lambda: bare.tokens_per_second(steps)}, rounds)
-    timing.show(f"{steps} × {title}", rates, "tokens/s")
+    timing.show(f"{steps} {title}", rates, "tokens/s")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,13 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parent.parent
 _PAUSE = 0.2  # seconds between turns, in which the last side's threads stop spinning
+# In a small process between, since a child's peak memory starts at its parent's.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
+"""
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -73,19 +80,17 @@ class Usage(NamedTuple):
     megabytes: float  # the peak resident memory
 
 
-def python(*arguments: object, **environment: str) -> Usage:
-    """Runs this Python in a process of its own. Its peak is never below ours, so call this while that is small."""
-    command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    errors = process.stderr.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(errors.decode())
-    return Usage(time.perf_counter() - start, usage.ru_maxrss / 1e3)
+def python(*arguments: object) -> Usage:
+    """Runs this Python in a process of its own."""
+    command = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Usage(*map(float, done.stdout.split()))
 
 
-def command(*arguments: object, **environment: str) -> Usage:
-    return python("-m", "scaling", *arguments, **environment)
+def command(*arguments: object) -> Usage:
+    return python("-m", "scaling", *arguments)
 
 
 def describe_machine(precision: str = "auto") -> str:
