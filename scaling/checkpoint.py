@@ -4,6 +4,7 @@ Each worker saves under names of its own, so two that overlap never write one fi
 """
 
 import functools
+import glob
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from etils import epath
 
 from scaling import hosts, storage
 from scaling.backend import QUICK_COMPILING
@@ -96,7 +98,9 @@ class Saver:
 
     def __init__(self, run: RunFolder, claim: int, keep_last: int, stays: Callable[[int], bool]) -> None:
         self._run, self._claim, self._keep_last, self._stays = run, claim, keep_last, stays
-        self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        # Orbax finds the parts of its packed format by a pattern, and loses them under a folder like `run [2]`.
+        self._handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not glob.has_magic(storage.absolute(run.path)))
+        self._writer = ocp.AsyncCheckpointer(self._handler)
         self._background = ThreadPoolExecutor(1)
         self._pending: Future | None = None
 
@@ -110,6 +114,8 @@ class Saver:
     def _commit(self, path: str, step: int, checksums: dict[str, int]) -> None:
         self._writer.wait_until_finished()
         if hosts.is_leader() and self._run.claims() == self._claim:
+            if set(self._handler.metadata(epath.Path(path)).tree) != set(checksums):  # this opens each array
+                raise ValueError("it lacks some of its arrays")
             storage.write_json(f"{path}.json", {"version": VERSION, "step": step, "checksums": checksums})
             prune(self._run, step, self._keep_last, self._stays)
 

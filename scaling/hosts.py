@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from scaling import signals
 from scaling.errors import InputError, Superseded
 
 T = TypeVar("T")
@@ -85,3 +86,9 @@ def from_leader(function: Callable[[], T]) -> T:
 
 def on_all(condition: bool) -> bool:
     return bool(multihost_utils.process_allgather(np.int32(condition)).all()) if jax.process_count() > 1 else condition
+
+
+def stop_if_asked() -> None:
+    """Ends the work here, in all processes, if any has had a signal that it deferred."""
+    if not on_all(not signals.stop_requested()):
+        raise signals.interruption()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from scaling.accounting import activation_bytes, loss_rows, state_bytes
 from scaling.config import Execution, MeshConfig, ModelConfig
 from scaling.errors import InputError
+from scaling.units import number
 
 _USABLE = 0.9  # of a device's memory; the estimate is no closer than this
 
@@ -39,9 +40,9 @@ class Layout:
         return self.micro_rows * self.micro_batches
 
 
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
+def _divisors(whole: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(whole) + 1) if whole % n == 0]
+    return sorted({*small, *(whole // n for n in small)})
 
 
 def _misfit(model: ModelConfig, fsdp: int, tensor: int) -> str | None:
@@ -115,8 +116,8 @@ def choose_layout(model: ModelConfig, optimizer: str, batch: int, execution: Exe
         least = min(layout.state_bytes + layout.working_bytes for layout in layouts) / _USABLE
         fixed = [f"execution.{key}" for key in ("mesh", "micro_batch", "remat") if getattr(execution, key)]
         raise InputError(
-            f"a model of {model.layers} layers and width {model.width} needs about {least / 1e9:.3g} GB on each of "
-            f"{machine.devices} devices, which have {machine.memory / 1e9:.3g} GB: use more or larger ones"
+            f"a model of {model.layers} layers and width {model.width} needs about {number(least / 1e9, 3)} GB a "
+            f"device on {machine.devices} of {number(machine.memory / 1e9, 3)} GB: use more devices, or larger ones"
             + (f", or leave out {' and '.join(fixed)}" if fixed else "")
         )
     return min(fitting, key=slowness)

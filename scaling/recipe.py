@@ -44,8 +44,8 @@ class Recipe(Settings):
     beta1: Beta | None = None
     beta2: Beta | None = None
     clip: Positive = 1.0
-    batch_tokens: Count | None = None
-    batch_scale: Positive = 1.0  # multiplies the rule's batch
+    batch_tokens: Annotated[Count, pydantic.Field(le=10**9)] | None = None
+    batch_scale: Annotated[Positive, pydantic.Field(le=1000)] = 1.0  # multiplies the rule's batch
     init_scale: Positive = 1.0
     schedule: Decay | None = None
     warmup: Fraction | None = None  # of the steps

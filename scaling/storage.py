@@ -1,6 +1,7 @@
 """Files on a local disk or in a bucket. No other module knows which of the two a path names."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import mmap
@@ -102,7 +103,12 @@ def stamp(path: PathLike) -> str:
 
 
 def matching(pattern: PathLike) -> list[str]:
+    """The files that match. A folder that exists is taken as it is spelt, brackets and all."""
     system, name = _locate(pattern)
+    folder = parent(name)
+    while glob.has_magic(folder) and not system.isdir(folder):
+        folder = parent(folder)
+    name = glob.escape(folder) + name.removeprefix(folder)
     found = sorted(path for path in system.glob(name) if system.isfile(path))
     return found if is_local(pattern) else [system.unstrip_protocol(path) for path in found]
 

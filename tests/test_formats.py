@@ -1,8 +1,10 @@
-"""tests/formats/1 was written by release 0.1.0, and is never written again."""
+"""tests/formats/1 was written by release 0.1.0, and 1-compared by 0.2.0. Neither is ever written again."""
 
+import json
 import shutil
 
 import jax
+import numpy as np
 import pytest
 
 import scaling
@@ -35,3 +37,16 @@ def test_a_study_of_the_first_release_opens_whole(tmp_path):
     api.report(out=out)
     assert (out / "tasks.csv").read_text() == "what `scaling eval` wrote"
     assert contents(out / "runs") == before and store.digest == run.description()["tokens"]
+
+
+def test_scores_and_a_tuned_model_of_the_second_release_open_whole(tmp_path):
+    shutil.copytree(ROOT / "tests/formats/1-compared", tmp_path, dirs_exist_ok=True)
+    out, before = tmp_path / "study", contents(tmp_path / "study/scores")
+    assert [row["state"] for row in api.status(out)] == ["done"] * 3
+    scores = scaling.sweep(tmp_path / "study.yaml", out, stale="keep").tasks.query("metric == 'acc'")
+    assert scores[["setting", "value"]].to_numpy().tolist() == [["zero-shot", 0.5], ["fine-tuned", 0.25]]
+    assert contents(out / "scores") == before
+
+    (tuned,), (rows,) = out.glob("scores/*/model"), out.glob("tasks/*/validation.jsonl")
+    stored = [json.loads(line)["logprobs"] for line in (tuned / "items.jsonl").read_text().splitlines()]
+    np.testing.assert_allclose(scaling.load_tuned(tuned).predict(rows)[["p_0", "p_1"]][:4], np.exp(stored), atol=1e-5)

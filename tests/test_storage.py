@@ -24,3 +24,10 @@ def test_a_whole_sweep_in_a_bucket_survives_a_kill_and_equals_one_on_disk(tmp_pa
     assert "my study/report.html" in server.objects
     assert len({name.split("/")[4].removesuffix(".json") for name in server.objects if "/checkpoints/0" in name}) == 2
     assert server.copies == 0
+
+
+@pytest.mark.parametrize("pattern", ["*/*.txt", "a/*.txt", "**/[b].txt"])
+def test_a_pattern_inside_a_folder_whose_name_looks_like_one(tmp_path, pattern):
+    storage.write_bytes(path := tmp_path / "texts [2]/a/b.txt", b"")
+    storage.write_bytes(tmp_path / "texts 2/a/b.txt", b"")
+    assert storage.matching(tmp_path / "texts [2]" / pattern) == [str(path)]

@@ -76,7 +76,7 @@ class Template:
                 raise InputError(
                     f"{where}: the field {field!r} is missing or empty; the row has {', '.join(row)}"
                 ) from None
-            raise InputError(f"{where}: cannot fill in {self.source!r:.80}: {error}") from None
+            raise InputError(f"{where}: cannot fill in {self.source!r:.80}: {str(error) or repr(error)}") from None
 
     def text(self, row: Mapping[str, Any], where: str) -> str:
         if len(texts := self.texts(row, where)) != 1:

@@ -82,7 +82,7 @@ class Study(Settings):
     # Without `sizes`, each budget gets a ladder around the size that would see `tokens_per_param`.
     sizes_per_budget: Annotated[Count, pydantic.Field(le=50)] = 6
     size_step: Annotated[Positive, pydantic.Field(ge=1.1, le=10)] = 1.5
-    tokens_per_param: Positive = 20.0
+    tokens_per_param: Annotated[Positive, pydantic.Field(ge=1e-3, le=1e6)] = 20.0
     bracket: Annotated[Whole, pydantic.Field(le=10)] | None = None  # sizes that may be added to each IsoFLOP curve
     branched: bool = False  # the runs of one size share a trunk
     confirm: Annotated[tuple[Positive, ...], OneOrMany] = ()  # FLOPs: forecast the best run, and then train it

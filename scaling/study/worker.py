@@ -52,8 +52,7 @@ def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: E
             # Asked anew for each run, since another worker may have finished it meanwhile.
             if hosts.from_leader(run_folder.has_ended):
                 continue
-            if not hosts.on_all(not signals.stop_requested()):
-                raise signals.interruption()
+            hosts.stop_if_asked()
             title = f"[{number}/{len(runs)}] {run.id}"
             siblings = None
             if run.branched:
@@ -69,3 +68,4 @@ def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: E
                 log.info("%s  %s: loss %.4f in %.1f s", title, size, loss, result["seconds"])
             else:
                 log.warning("%s  %s: diverged (%s)", title, size, result["reason"])
+        hosts.stop_if_asked()

@@ -106,7 +106,6 @@ class Training:
         if steps not in dict(hosts.from_leader(lambda: checkpoint.saved(run))):
             with signals.deferred():
                 Loop(self.job(title, rate), run, claim, self.execution).train()
-                if not hosts.on_all(not signals.stop_requested()):
-                    raise signals.interruption()
+                hosts.stop_if_asked()
         hosts.from_leader(lambda: checkpoint.prune(run, steps, 1, lambda step: False))
         check_ending([row["loss"] for row in hosts.from_leader(run.metrics)], self.settings.batch)

@@ -1,15 +1,19 @@
 """Real processes, really killed."""
 
+import contextlib
 import errno
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
+import jax.numpy as jnp
 import pytest
 
 import scaling
 from scaling import api, checkpoint, storage
 from scaling.errors import InputError, Superseded
+from scaling.records import RunFolder
 from scaling.study.folder import StudyFolder
 from tests import chaos
 from tests.support import (
@@ -154,6 +158,26 @@ def test_readers_change_nothing_even_during_a_save(study, tmp_path):
         scaling.load(folder.path, step=600)
     assert outcome(out)[0][0] == STEPS
     assert contents(out) == before
+
+
+@pytest.mark.parametrize("name", ["run [2]", "50% #1? 实验 *"])
+def test_a_checkpoint_opens_whatever_its_folder_is_called(tmp_path, name):
+    folder, state = RunFolder(str(tmp_path / name)), {"params": {"a": jnp.arange(5.0)}}
+    with contextlib.closing(checkpoint.Saver(folder, folder.claim(), 1, lambda step: False)) as saver:
+        saver.save(7, state)
+        saver.wait()
+    step, restored = checkpoint.restore_newest(folder, state)
+    assert (step, restored["params"]["a"].tolist()) == (7, [0, 1, 2, 3, 4])
+
+
+def test_a_checkpoint_that_does_not_open_is_never_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "glob", SimpleNamespace(has_magic=lambda path: False))
+    folder = RunFolder(str(tmp_path / "run [2]"))
+    with contextlib.closing(checkpoint.Saver(folder, folder.claim(), 1, lambda step: False)) as saver:
+        saver.save(7, {"a": jnp.arange(5.0)})
+        with pytest.raises(OSError, match="could not save"):
+            saver.wait()
+    assert checkpoint.saved(folder) == []
 
 
 def test_claims_are_numbered_and_never_wait(tmp_path):
