@@ -2,7 +2,9 @@ import io
 import json
 
 import pandas as pd
+import pytest
 
+from scaling import storage
 from tests import bucket
 from tests.support import finish, run, start, wait_until, write_study
 
