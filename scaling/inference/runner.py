@@ -64,8 +64,8 @@ def _embed(model: Model, params: Params, tokens: Ints, positions: Ints, visible:
     return model.embed(params, jnp.asarray(tokens), positions), positions, constrain(visible, "batch", None, None)
 
 
-def _block(model: Model, *arguments: Any) -> tuple[Array, Cache]:
-    x, (keys, values) = model.block(*arguments)
+def _block(model: Model, *arguments: Any, is_last: bool) -> tuple[Array, Cache]:
+    x, (keys, values) = model.block(*arguments, is_last=is_last)
     return constrain(x, "batch", None, None), (constrain(keys, *_CACHE_AXES), constrain(values, *_CACHE_AXES))
 
 
@@ -91,6 +91,7 @@ class Runner:
         self._layers = [self.compiled(_layer)(params, index) for index in self._indices]
         outer = {name: x for name, x in params.items() if not name.startswith("blocks.")}
         self.params = {name: x.astype(backend.dtype) if x.ndim == 2 else x for name, x in outer.items()}
+        self.params |= self._layers[-1]  # `Model.logits` ends that block
         self.shards = ways("batch", mesh)
         self.on_cpu = backend.platform == "cpu"
         self.is_tiny = count_parameters(config).total < 1e7  # padding costs it less than compiling another shape
@@ -121,9 +122,9 @@ class Runner:
     ) -> tuple[Float[Array, "rows time width"], list[Cache]]:
         """The last block's output, and each layer's new keys and values. `visible` is as in `Past`."""
         x, positions, visible = self.compiled(_embed)(self.params, tokens, positions, visible)
-        block, added = self.compiled(_block), []
+        block, added = self.compiled(_block, static_argnames="is_last"), []
         for layer, index, cached in zip(self._layers, self._indices, cache, strict=True):
-            x, new = block(layer, index, x, positions, Past(cached, visible))
+            x, new = block(layer, index, x, positions, Past(cached, visible), is_last=layer is self._layers[-1])
             added.append(new)
         return x, added
 

@@ -15,7 +15,7 @@ from scaling.backend import Backend
 from scaling.config import ModelConfig
 from scaling.mesh import Axes, constrain, ways
 from scaling.model.attention import Cache, Past, cached_attention, causal_attention, rotate
-from scaling.model.packing import Packing, drop
+from scaling.model.packing import Dropout, Packing, drop
 
 Params = dict[str, Array]
 Stream = Float[Array, "batch time width"]
@@ -131,19 +131,26 @@ class Block(_Layer):
         hidden = _activate(up, gate)
         return self.linear("down", hidden, config.width, ["mlp", "embed"])
 
+    def first_half(
+        self, x: Stream, positions: Positions, layer: Int[Array, ""], packing: Packing | None, past: Past | None
+    ) -> tuple[Stream, Cache | None]:
+        first, dropout = self.config.norm_first, packing.dropout if packing else None
+        attended, new = self.attention(self.norm("attention_norm", x) if first else x, positions, layer, packing, past)
+        x = x + drop(attended, dropout, 0)
+        return x if first else self.norm("attention_norm", x), new
+
+    def second_half(self, x: Stream, dropout: Dropout | None = None) -> Stream:
+        first = self.config.norm_first
+        x = x + drop(self.mlp(self.norm("mlp_norm", x) if first else x), dropout, 1)
+        return x if first else self.norm("mlp_norm", x)
+
     @nn.compact
     def __call__(
         self, x: Stream, positions: Positions, layer: Int[Array, ""], packing: Packing | None, past: Past | None = None
     ) -> tuple[Stream, Cache | None]:
         dropout = packing.dropout.at(layer + 1) if packing and packing.dropout else None
-        packing = packing and packing._replace(dropout=dropout)
-        if self.config.norm_first:
-            attended, new = self.attention(self.norm("attention_norm", x), positions, layer, packing, past)
-            x = x + drop(attended, dropout, 0)
-            return x + drop(self.mlp(self.norm("mlp_norm", x)), dropout, 1), new
-        attended, new = self.attention(x, positions, layer, packing, past)
-        x = self.norm("attention_norm", x + drop(attended, dropout, 0))
-        return self.norm("mlp_norm", x + drop(self.mlp(x), dropout, 1)), new
+        x, new = self.first_half(x, positions, layer, packing and packing._replace(dropout=dropout), past)
+        return self.second_half(x, dropout), new
 
 
 class Decoder(_Layer):
@@ -223,7 +230,8 @@ class Model:
         return params["embedding" if self.config.tied else "head"]
 
     # Inference takes the same decoder in three steps, `embed`, `block` and `logits`, so that one block is compiled
-    # for all layers and no weight is sliced out of its stack at each token.
+    # for all layers and no weight is sliced out of its stack at each token. No other token needs the last block's
+    # MLP, so it is left to `logits`, which runs only where a token is scored.
 
     def layer(self, params: Params, index: Int[Array, ""]) -> Params:
         """One block's parameters, as `block` takes them."""
@@ -234,14 +242,16 @@ class Model:
         return self._decoder.apply({"params": params}, tokens, positions, method="embed")  # type: ignore[return-value]
 
     def block(
-        self, layer: Params, index: Int[Array, ""], x: Stream, positions: Positions, past: Past
+        self, layer: Params, index: Int[Array, ""], x: Stream, positions: Positions, past: Past, *, is_last: bool
     ) -> tuple[Stream, Cache]:
         """Also gives the new tokens' keys and values. Which of them to keep, and where, is up to the caller."""
-        block = Block(self.config, self.backend, transposed=True)
-        return block.apply({"params": layer}, x, positions, index, None, past)  # type: ignore[return-value]
+        block, method = Block(self.config, self.backend, transposed=True), "first_half" if is_last else None
+        return block.apply({"params": layer}, x, positions, index, None, past, method=method)  # type: ignore[return-value]
 
     def logits(self, params: Params, x: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
-        """In float32, from the last block's output."""
-        hidden: Array = self._decoder.apply({"params": params}, x, method="finish")  # type: ignore[assignment]
+        """In float32, from the last block's output. `params` holds that block's parameters too."""
+        block = Block(self.config, self.backend, transposed=True)
+        whole: Array = block.apply({"params": params}, x[:, None], method="second_half")  # type: ignore[assignment]
+        hidden: Array = self._decoder.apply({"params": params}, whole[:, 0], method="finish")  # type: ignore[assignment]
         logits = _times_transposed(hidden, self.head(params).astype(x.dtype), jnp.dtype("float32"), self.backend)
         return constrain(logits, "batch", "vocab")
