@@ -17,7 +17,7 @@ from scaling.study.folder import StudyFolder
 from scaling.train.bench import StepTimer
 from scaling.train.pretrain import pretrain
 
-RUNS = {"steps of 83K parameters": (40, 64, 512, 1024, 1500), "steps of 3M parameters": (192, 256, 2048, 2048, 24)}
+RUNS = {"steps of 83K parameters": (40, 64, 512, 1024, 1500), "steps of 3M parameters": (192, 256, 2048, 2048, 50)}
 
 
 def compare(
