@@ -57,6 +57,15 @@ def inputs(folder: Path, times: int) -> dict[str, list[object]]:
     (tiny := folder / "tiny.yaml").write_text(json.dumps({"model": model, "tokens": 100_000 * times, "data": data}))
     sweep, swept, out = folder / "sweep.yaml", folder / "swept", ["--out", folder / "out"]
     trained = next(folder.parent.glob("model/runs/*"), None)
+    if trained:
+        large = {
+            "model": {"params": f"{5 * times}M", "context": 16},
+            "tokens": 16,
+            "data": data,
+            "train": {"optimizer": "adamw"},
+        }
+        (folder / "large.yaml").write_text(json.dumps(large))
+        timing.command("train", folder / "large.yaml", "--out", folder / "large")
     return {
         "plan, 100 runs": ["plan", sweep],
         "launch --dry-run, 100 runs": ["launch", sweep, "--on", "tpu-v5e-16", "--out", "gs://bucket/x", "--dry-run"],
@@ -67,6 +76,7 @@ def inputs(folder: Path, times: int) -> dict[str, list[object]]:
         "eval, 1,000 items with 5 shots": ["eval", trained, "--task", task, "--shots", 5, *out],
         "finetune, 1,000 examples": ["finetune", trained, "--task", task, *out],
         "predict, 1,000 rows": ["predict", folder / "out", folder / "rows/validation.csv"],
+        "export, 5M parameters": ["export", next(folder.glob("large/runs/*"), None), *out],
         "generate, 100 tokens": [
             "generate",
             "distilbert/distilgpt2",

@@ -244,14 +244,12 @@ class Scores:
 
 
 def _describe_gap(small: pd.Series, large: pd.Series) -> str:
-    ends = [f"{score_text(end['value'], end['stderr'])} at {format_count(end['params'])}" for end in (small, large)]
-    text = f"fine-tuning leads few-shot by {' and by '.join(dict.fromkeys(ends))}"
-    change, noise = large["value"] - small["value"], Z * math.hypot(small["stderr"], large["stderr"])
+    sign, verb, gap = (-1, "trails", "the gap") if max(small["value"], large["value"]) < 0 else (1, "leads", "its lead")
+    ends = [f"{score_text(sign * x['value'], x['stderr'])} at {format_count(x['params'])}" for x in (small, large)]
+    text = f"fine-tuning {verb} few-shot by {' and by '.join(dict.fromkeys(ends))}"
+    change, noise = sign * (large["value"] - small["value"]), Z * math.hypot(small["stderr"], large["stderr"])
     if small["model"] == large["model"] or math.isnan(noise):
         return f"{text}."
-    trend = (
-        "the change is within noise"
-        if abs(change) <= noise
-        else f"its lead {'grows' if change > 0 else 'shrinks'} with size"
-    )
-    return f"{text}; {trend}."
+    if abs(change) <= noise:
+        return f"{text}; the change is within noise."
+    return f"{text}; {gap} {'grows' if change > 0 else 'shrinks'} with size."

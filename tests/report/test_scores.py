@@ -97,3 +97,16 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
 def test_refusals(change, message):
     with pytest.raises(InputError, match=message):
         read_scores(change(scores()))
+
+
+def test_fine_tuning_that_is_behind_is_said_to_trail():
+    rows = [
+        ("a", 1e6, "5-shot", 0.8),
+        ("a", 1e6, "fine-tuned", 0.5),
+        ("b", 1e7, "5-shot", 0.9),
+        ("b", 1e7, "fine-tuned", 0.8),
+    ]
+    table = pd.DataFrame(rows, columns=["model", "params", "setting", "value"]).assign(task="t", stderr=0.01)
+    assert read_scores(table).describe()[-1] == (
+        "t: fine-tuning trails few-shot by 0.300 ± 0.014 at 1M and by 0.100 ± 0.014 at 10M; the gap shrinks with size."
+    )
