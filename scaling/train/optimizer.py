@@ -89,7 +89,8 @@ class Optimizer:
             alike[turned(name, x).shape].append(name)
         directions = {}
         for names in alike.values():
-            axes = [None, "embed", *set(self.axes[names[0]][1:]) - {"embed"}]
+            layer, first, second = self.axes[names[0]]
+            axes = (layer, first, second) if first == "embed" else (layer, second, first)
             # The iteration does not need more than bfloat16, and is twice as fast in it.
             with jax.default_matmul_precision("BF16_BF16_F32" if self.backend.precision == "bfloat16" else "highest"):
                 done = per_matrix(_newton_schulz, axes, jnp.concatenate([turned(name, stacks[name]) for name in names]))

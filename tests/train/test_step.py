@@ -17,7 +17,7 @@ from scaling.recipe import Recipe, choose_optimizer
 from scaling.shapes import build_model
 from scaling.train import doctor
 from scaling.train.optimizer import pack_hyperparameters
-from scaling.train.step import BATCH_AXES, Trainer
+from scaling.train.step import Trainer
 from tests.support import published_model
 
 CPU = Backend("cpu", "float32")
@@ -139,17 +139,17 @@ def test_the_doctor_notices_a_wrong_fast_path(monkeypatch):
     assert [check.ok for check in checks] == [False, False]
 
 
-def test_gpt3_175b_lowers_for_1024_tpu_chips_with_splash_attention():
+@pytest.mark.parametrize(("optimizer", "given"), [("adamw", None), ("muon", {"data": 4, "fsdp": 64, "tensor": 4})])
+def test_gpt3_175b_lowers_for_1024_tpu_chips_with_splash_attention(optimizer, given):
     config = published_model("gpt3-175b")
-    layout = choose_layout(config, "adamw", 2048, Execution(), Machine("tpu", 1024, 95e9))
+    layout = choose_layout(config, optimizer, 2048, Execution(mesh=given), Machine("tpu", 1024, 95e9))
     mesh = AbstractMesh(layout.mesh, AXES, (AxisType.Auto,) * 3)
-    trainer = Trainer(Model(config, Backend("tpu", "bfloat16"), layout.remat, layout.unroll), "adamw", mesh)
-    shape = (layout.micro_batches, layout.micro_rows, 2, config.context)
-    batch = jax.ShapeDtypeStruct(shape, "int32", sharding=sharding(BATCH_AXES, shape, mesh))
+    trainer = Trainer(Model(config, Backend("tpu", "bfloat16"), layout.remat, layout.unroll), optimizer, mesh)
+    batch = trainer.abstract_batch(layout.micro_batches, layout.micro_rows)
     numbers = [jax.ShapeDtypeStruct((size,), "float32", sharding=sharding([None], [size], mesh)) for size in (9, 1024)]
     program = trainer.step.trace(trainer.abstract_state, batch, *numbers).lower(lowering_platforms=("tpu",)).as_text()
     assert "num_partitions = 1024" in program
     assert "splash_mha_fwd" in program
     assert "splash_mha_dkv" in program
     held = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(trainer.abstract_state))
-    assert held == layout.state_bytes == sum(state_bytes(config, "adamw", *layout.mesh[1:]))
+    assert held == layout.state_bytes == sum(state_bytes(config, optimizer, *layout.mesh[1:]))
