@@ -119,7 +119,8 @@ def per_matrix(function: Callable[[jax.Array], jax.Array], axes: Axes, stack: ja
         x = jnp.pad(x, [(0, -len(x) % shards), (0, 0), (0, 0)])
         x = x.reshape(team, -1, *x.shape[1:])[jax.lax.axis_index("data") % team]
         for name, side in sides.items():
-            x = jax.lax.all_to_all(x, name, 0, side, tiled=True)
+            # Without the barrier, jax 0.10's compiler gives the parts different layouts, and then refuses them.
+            x = jax.lax.all_to_all(jax.lax.optimization_barrier(x), name, 0, side, tiled=True)
         x = function(x)
         for name, side in reversed(sides.items()):
             x = jax.lax.all_to_all(x, name, side, 0, tiled=True)
