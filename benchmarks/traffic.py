@@ -74,7 +74,8 @@ def _sent_by(line: str, body: str) -> float:
         return size
     # The CPU's compiler spells a reduce-scatter as an all-reduce of which only a slice is used.
     users = re.findall(rf"(%\S+) = .*{re.escape(name)}[,)]", body)
-    passes = {"reduce-scatter": _group_size(line), "all-reduce": 1 + any("dynamic_slice" not in user for user in users)}
+    is_scatter = all(re.search("dynamic.slice", user) for user in users)
+    passes = {"reduce-scatter": _group_size(line), "all-reduce": 1 if is_scatter else 2}
     return passes.get(kind, 1) * others(_group_size(line)) * size
 
 
