@@ -8,7 +8,8 @@ import mmap
 import os
 import posixpath
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import IO, Any
 
 import fsspec
@@ -18,6 +19,7 @@ from scaling.errors import InputError
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial-"
+_guard = ContextVar[Callable[[], None]]("guard", default=lambda: None)
 
 
 def _locate(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -193,13 +195,25 @@ def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
             os.unlink(partial)
 
 
+@contextlib.contextmanager
+def guarded(check: Callable[[], None]) -> Iterator[None]:
+    """Within this, `write_bytes` calls `check`, which may raise, at the last moment before it replaces a file."""
+    before = _guard.set(check)
+    try:
+        yield
+    finally:
+        _guard.reset(before)
+
+
 def write_bytes(path: PathLike, data: bytes | bytearray) -> None:
     """Writes the file whole or not at all, making its folders."""
     system, name = _locate(path)
     if not is_local(path):
+        _guard.get()()
         system.pipe_file(name, bytes(data))
         return
     with _staged(name, data) as partial:
+        _guard.get()()
         os.replace(partial, name)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from scaling import checkpoint, hosts, signals
+from scaling import checkpoint, hosts, signals, storage
 from scaling.config import Execution, OptimizerConfig, Schedule
 from scaling.model import Params
 from scaling.progress import Progress, progress_bar
@@ -136,10 +136,11 @@ class Loop:
 
     def flush(self, stopped: bool = False) -> None:
         def write() -> None:
-            self.run.check_claim(self.claim)
-            self.metrics.flush()
             mfu = self.tokens_per_second / self.job.peak_rate
-            self.run.report_progress({"step": self.step, "time": time.time(), "mfu": mfu, "stopped": stopped})
+            # For each file, since a worker may be suspended between two of them while a newer one ends the run.
+            with storage.guarded(lambda: self.run.check_claim(self.claim)):
+                self.metrics.flush()
+                self.run.report_progress({"step": self.step, "time": time.time(), "mfu": mfu, "stopped": stopped})
 
         hosts.from_leader(write)
         self._flushed_at = time.monotonic()

@@ -83,12 +83,22 @@ def test_the_newest_claim_wins(study, tmp_path):
         wait_until(lambda: saved_steps(out), older)
         older.send_signal(signal.SIGSTOP)
         run("train", study, "--out", out)
-        before = contents(out)
+        before = {path: data for path, data in contents(out).items() if not path.name.startswith(".partial-")}
     finally:
         older.send_signal(signal.SIGCONT)
     assert "a newer worker has taken over" in finish(older, code=3)[1]
     assert contents(out).items() >= before.items()
     assert outcome(out) == outcome(study.parent / "unbroken")
+
+
+def test_a_worker_overtaken_in_the_middle_of_a_write_replaces_nothing(tmp_path, monkeypatch):
+    folder = RunFolder(str(tmp_path))
+    claim = folder.claim()
+    folder.write_metrics([{"step": 500}])
+    monkeypatch.setattr(os, "fsync", lambda _: (tmp_path / "claims/2").touch())
+    with pytest.raises(Superseded), storage.guarded(lambda: folder.check_claim(claim)):
+        folder.write_metrics([{"step": 50}])
+    assert folder.metrics() == [{"step": 500}]
 
 
 def test_a_checkpoint_goes_from_2_hosts_to_4_to_1(study, tmp_path):
