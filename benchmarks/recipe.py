@@ -66,9 +66,8 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
                 folder.run(run.id).discard()
                 api.train(study, folder.path, runs=[run.id], **given)
                 times.append(run.spec.tokens / folder.run(run.id).result()["tokens_per_second"])
-            seconds, spread = statistics.median(times), f"{min(times):.1f} to {max(times):.1f}"
-            print(f"  scaling: loss {loss:.4f} after {run.spec.tokens:,} tokens, in {seconds:.1f} s ({spread})")
-            print(f"  {peer_seconds / seconds:.1f}× sooner", flush=True)
+            print(f"  scaling: loss {loss:.4f} after {run.spec.tokens:,} tokens, in {timing.spread(times)} s")
+            print(f"  {peer_seconds / statistics.median(times):.1f}× sooner", flush=True)
             return
     print(f"  scaling: only {loss:.4f} after as many tokens")
 

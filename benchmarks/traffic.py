@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
+import jax
+
 from benchmarks import timing
 from scaling.accounting import count_parameters
 from scaling.backend import Backend
