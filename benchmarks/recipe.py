@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import timing
-from scaling import api, hosts
+from scaling import api, hosts, storage
 from scaling.accounting import count_parameters
 from scaling.backend import choose_backend
 from scaling.data.batches import TrainingRows, ValidationRows
@@ -63,7 +63,7 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
         if (loss := folder.loss(run.id)) <= goal:
             times = []
             for _ in range(3):
-                folder.run(run.id).discard()
+                storage.remove(folder.run(run.id).path)
                 api.train(study, folder.path, runs=[run.id], **given)
                 times.append(run.spec.tokens / folder.run(run.id).result()["tokens_per_second"])
             print(f"  scaling: loss {loss:.4f} after {run.spec.tokens:,} tokens, in {timing.spread(times)} s")

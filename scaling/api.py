@@ -1,5 +1,6 @@
 """The functions behind the commands, for scripts and notebooks."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scaling.cluster.profile import Profile
-    from scaling.study.sweep import Stale, Sweep
+    from scaling.study.staleness import Stale
+    from scaling.study.sweep import Sweep
 
 Changes = Mapping[str, Any] | None  # by dotted key, as in {"train.seed": 1}
 _PROFILE = "profile."  # the keys that change a profile start so
@@ -69,6 +71,14 @@ def describe_plan(
     profile = _profile(on, settings) if on else None
     definition, base = load_study(study, corpus, _of_study(settings) if on else settings)
     found = planners(definition, base)
+    if out and (folder := StudyFolder(storage.absolute(out))).is_study():
+        from scaling.study.corpora import find_corpora
+
+        if any(folder.stored_tokens(planner.data) is None for planner in found):  # the corpus may have moved
+            with contextlib.suppress(InputError):
+                found = planners(
+                    definition, base, {key: each.data for key, each in find_corpora(found, base, folder).items()}
+                )
     runs = runs_of(found)
     rows, sizes, trained = [], {}, trained_tokens(runs)
     for run in runs:
@@ -108,10 +118,17 @@ def plan(
     return describe_plan(study, on=on, out=out, corpus=corpus, settings=settings)["runs"]
 
 
-def _sweep(study: PathLike, out: PathLike, corpus: Sequence[PathLike], settings: Changes, stale: "Stale") -> "Sweep":
+def _sweep(
+    study: PathLike,
+    out: PathLike,
+    corpus: Sequence[PathLike],
+    settings: Changes,
+    stale: "Stale",
+    only: Sequence[str] = (),
+) -> "Sweep":
     from scaling.study.sweep import Sweep
 
-    return Sweep(*load_study(study, corpus, settings), StudyFolder(storage.absolute(out)), stale)
+    return Sweep(*load_study(study, corpus, settings), StudyFolder(storage.absolute(out)), stale, only)
 
 
 def prepare(
@@ -136,7 +153,7 @@ def train(
     stale: "Stale" = "stop",
 ) -> None:
     """Does the runs, evaluations and fine-tunes with these ids, or all, after preparing the corpus if need be."""
-    _sweep(study, out, corpus, settings, stale).train(runs)
+    _sweep(study, out, corpus, settings, stale, [runs] if isinstance(runs, str) else runs).train()
 
 
 def report(out: PathLike, *, to: PathLike | None = None) -> Results:

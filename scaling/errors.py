@@ -5,6 +5,10 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause; the command exits 2."""
 
 
+class Damaged(InputError):
+    """A file that we wrote no longer reads as it should. The message gives the remedy."""
+
+
 class Interrupted(BaseException):
     """A signal stopped the work at a point that it resumes from. Like KeyboardInterrupt, it is no Exception."""
 

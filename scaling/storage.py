@@ -4,21 +4,27 @@ import contextlib
 import glob
 import hashlib
 import json
+import lzma
 import mmap
 import os
 import posixpath
+import shutil
 import uuid
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from scaling.errors import InputError
+from scaling.errors import Damaged, InputError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 _PARTIAL = ".partial-"
+_RESTORE = "Restore it from a copy."
 _guard = ContextVar[Callable[[], None]]("guard", default=lambda: None)
 
 
@@ -76,22 +82,32 @@ def names_in(folder: PathLike) -> list[str]:
     return sorted(entry for entry in found if not entry.startswith(_PARTIAL))
 
 
-def files_under(path: PathLike) -> dict[str, int]:
-    """The size of each file at any depth below a folder, by its sorted relative name."""
+def files_under(path: PathLike, _within: Sequence[str] = ()) -> dict[str, int]:
+    """The size of each file at any depth below a folder, by its sorted relative name. A broken link has size 0."""
     system, name = _locate(path)
     system.invalidate_cache()
-    sizes: dict[str, int] = {}
+    within, sizes = [*_within, os.path.realpath(name)], {}
     for entry, info in system.find(name, detail=True).items():
-        if info.get("islink") and system.isdir(entry):
-            linked = files_under(entry)
-            sizes |= {posixpath.join(posixpath.relpath(entry, name), inner): size for inner, size in linked.items()}
-        else:
-            sizes[posixpath.relpath(entry, name)] = system.size(entry) if info.get("islink") else info["size"]
+        relative = posixpath.relpath(entry, name)
+        if not info.get("islink"):
+            sizes[relative] = info["size"]
+        elif not os.path.isdir(entry):
+            sizes[relative] = os.path.getsize(entry) if os.path.exists(entry) else 0
+        elif not any(is_inside(walked, os.path.realpath(entry)) for walked in (*within, parent(entry))):  # or it loops
+            sizes |= {join(relative, inner): size for inner, size in files_under(entry, within).items()}
     return dict(sorted(sizes.items()))
+
+
+def is_inside(path: str, folder: str) -> bool:
+    """Whether the path is the folder or lies below it, through whatever links."""
+    path, folder = (os.path.realpath(name) if is_local(name) else name for name in (path, folder))
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 def size(path: PathLike) -> int:
     system, name = _locate(path)
+    if is_local(path) and not os.path.isfile(name):  # opening a pipe would wait for ever
+        raise InputError(f"cannot read {os.fspath(path)}: it is a broken link, a pipe or a device, and not a file")
     return system.size(name)
 
 
@@ -126,6 +142,13 @@ def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
         raise InputError(f"cannot read {os.fspath(path)}: {error.strerror or 'no such file'}") from error
 
 
+def unpacking_errors() -> tuple[type[Exception], ...]:
+    """What reading a damaged compressed file may raise."""
+    from backports.zstd import ZstdError
+
+    return OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError, zipfile.BadZipFile
+
+
 def read_bytes(path: PathLike) -> bytes:
     if not is_local(path):  # one request, so that a file replaced meanwhile is not read half old and half new
         system, name = _locate(path)
@@ -140,13 +163,16 @@ def sha256(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def map_bytes(path: PathLike, sha256: str) -> memoryview:
-    """Random access to a file that never changes. One in a bucket is copied into the local cache first."""
-    name = absolute(path) if is_local(path) else os.path.join(cache_folder(), "staged", sha256)
-    if not is_local(path) and not exists(name):
+def map_bytes(path: PathLike, digest: str) -> memoryview | None:
+    """Random access to a file that never changes.
+
+    One in a bucket is copied into the local cache first. If its SHA-256 is not `digest`, this gives None.
+    """
+    name = absolute(path) if is_local(path) else os.path.join(cache_folder(), "staged", digest)
+    if not is_local(path) and not (exists(name) and sha256(name) == digest):
         content = read_bytes(path)
-        if hashlib.sha256(content).hexdigest() != sha256:
-            raise InputError(f"{os.fspath(path)} is damaged: it does not match its digest")
+        if hashlib.sha256(content).hexdigest() != digest:
+            return None
         write_bytes(name, content)
     with open_file(name) as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -162,36 +188,42 @@ def read_ranges(paths: Sequence[str], starts: Sequence[int], length: int) -> lis
     return parts
 
 
-def read_json(path: PathLike) -> Any:
+def read_json(path: PathLike, remedy: str = _RESTORE) -> Any:
     try:
         return json.loads(read_bytes(path))
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{os.fspath(path)} is damaged: {error}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Damaged(f"{os.fspath(path)} is damaged ({error}). {remedy}") from error
 
 
-def read_versioned(path: PathLike, version: int) -> dict[str, Any]:
-    """Reads a JSON record of ours, and refuses one of another format."""
-    record = read_json(path)
-    found = record.get("version") if isinstance(record, dict) else None
-    if found != version:
-        cause = "was not written by scaling" if found is None else f"has format {found!r}, and needs a newer release"
-        raise InputError(f"{os.fspath(path)} {cause}")
+def read_versioned(path: PathLike, version: int, keys: Sequence[str] = (), remedy: str = _RESTORE) -> dict[str, Any]:
+    """Reads a JSON record of ours, and refuses one of another format or without these `keys`."""
+    record = read_json(path, remedy)
+    if not isinstance(record, dict) or "version" not in record:
+        raise Damaged(f"{os.fspath(path)} was not written by scaling. {remedy}")
+    if record["version"] != version:
+        raise InputError(f"{os.fspath(path)} has format {record['version']!r}, and needs a newer release")
+    if missing := [key for key in keys if key not in record]:
+        raise Damaged(f"{os.fspath(path)} is damaged (it lacks {missing[0]!r}). {remedy}")
     return record
 
 
 @contextlib.contextmanager
 def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
     folder = os.path.dirname(name)
-    os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, _PARTIAL + uuid.uuid4().hex)
     try:
+        if os.path.isfile(folder):
+            raise InputError(f"{folder} is a file, where a folder is needed; move it, or choose another folder")
+        os.makedirs(folder, exist_ok=True)
         with open(partial, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         yield partial
+    except OSError as error:  # it names the partial file, or none
+        raise type(error)(error.errno, error.strerror, name) from None
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.unlink(partial)
 
 
@@ -246,6 +278,32 @@ def remove(path: PathLike) -> None:
         system.rm(name, recursive=True)
 
 
+def move(source: str, target: str) -> None:
+    """Moves a file or a folder to a new name. A bucket copies all of it before it removes anything."""
+    (system, old), (_, new) = _locate(source), _locate(target)
+    if is_local(source):
+        os.makedirs(parent(new), exist_ok=True)
+        shutil.move(old, new)
+        return
+    names = [f"/{name}" for name in files_under(source)] if is_folder(source) else [""]
+    for name in names:
+        system.cp_file(old + name, new + name)
+    # Deepest first, so that the records at the top still describe whatever a kill leaves.
+    for name in sorted(names, key=lambda name: -name.count("/")):
+        system.rm_file(old + name)
+
+
 def cache_folder() -> str:
     """A local folder of the user's own, for what can be made or fetched again."""
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scaling")
+
+
+def remembered(key: Any, compute: Callable[[], T]) -> T:
+    """A JSON value that is slow to compute, and is the same for the same `key`. It is kept in the cache if possible."""
+    path = join(cache_folder(), "notes", hashlib.sha256(json.dumps(key).encode()).hexdigest())
+    with contextlib.suppress(InputError, OSError):
+        return read_json(path)
+    value = compute()
+    with contextlib.suppress(InputError, OSError):
+        write_json(path, value)
+    return value

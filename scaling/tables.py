@@ -1,6 +1,5 @@
 """Tables as people save them: CSV, TSV, JSON Lines, Parquet and xlsx."""
 
-import csv
 import io
 import itertools
 import json
@@ -8,6 +7,7 @@ import math
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from scaling import storage
+from scaling import delimited, storage
 from scaling.errors import InputError
 from scaling.units import fold, parse_number
 
@@ -23,7 +23,6 @@ MAX_BYTES = 256 * 2**20  # unpacked
 MAX_ROWS = 500_000
 SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}  # as the first cell of a row
 _HEADER_WITHIN = 30  # rows
-_SEPARATORS = ",;\t|"
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "–", "—"}
 # A number under each decimal mark. The other mark may group thousands.
 _NUMBER = {
@@ -76,7 +75,7 @@ class Table:
         for row, cell in (self.cells[column] if rows is None else self.cells.loc[rows, column]).items():
             if cell is None:
                 raise self.error(row, column, "the value is missing")
-            text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # the apostrophe is write_csv's
+            text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # the apostrophe is csv_bytes's
             labels[row] = spellings.setdefault(fold(text).rstrip(".\0"), text)
         return pd.Series(labels, dtype=object)
 
@@ -119,27 +118,42 @@ def read_table(source: storage.PathLike | pd.DataFrame, is_column: Callable[[str
         return _from_frame("the table", source)
     name = os.fspath(source)
     endings = name.lower().rsplit("/", 1)[-1].split(".")[1:]
+    data = read_whole(name)
     try:
-        with storage.open_file(name, compression="infer") as file:
-            data = file.read(MAX_BYTES + 1)
-        _check_size(name, len(data))
         if {"parquet", "pq"} & set(endings[-2:]):
             return _from_parquet(name, data)
         if {"xlsx", "xlsm"} & set(endings[-2:]):
             return _from_workbook(name, data, is_column)
         if {"xls", "ods", "numbers"} & set(endings[-1:]):
             raise InputError(f"{name}: this format is not read; save it as xlsx or CSV")
-        text = data.decode("utf-8-sig")
+        text = decoded(name, data)
         if {"jsonl", "ndjson", "json"} & set(endings[-2:]):
             return _from_json_lines(name, text)
         return _from_text(name, text, is_column)
     except InputError:
         raise
+    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {name} as a table: {error}") from error
+
+
+def read_whole(name: str) -> bytes:
+    try:
+        with storage.open_file(name, compression="infer") as file:
+            data = file.read(MAX_BYTES + 1)
+    except storage.unpacking_errors() as error:
+        raise InputError(
+            f"cannot read {name}, which is damaged or cut short ({error}). Fetch or save it again"
+        ) from error
+    _check_size(name, len(data))
+    return data
+
+
+def decoded(name: str, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: the text is not UTF-8; save it as UTF-8 or as xlsx") from error
-    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {name} as a table: {error}") from error
+        raise InputError(f"{name}, line {line}: the text is not UTF-8; save it as UTF-8") from error
 
 
 def _check_size(name: str, size: int = 0, rows: int = 0) -> None:
@@ -204,24 +218,11 @@ def _cells_at(rows: Iterator[Row], wanted: int) -> Sequence[Any]:
 
 
 def _from_text(name: str, text: str, is_column: Callable[[str], bool]) -> Table:
-    lines = io.StringIO(text, newline="")
-
-    def rows(separator: str, first: int = 1) -> Iterator[Row]:
-        if first == 1:
-            lines.seek(0)
-        # Strict below the header, since a quote left open would swallow the rows after it.
-        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=first > 1), first - 1
-        try:
-            for number, cells in enumerate(reader, first):
-                yield number, cells
-        except csv.Error as error:
-            if first > 1:
-                raise InputError(f"{name}, row {number + 1}: check its quotes ({error})") from error
-
-    headers = {separator: _find_header(rows(separator), is_column) for separator in _SEPARATORS}
+    separators = sorted(delimited.SEPARATORS, key=lambda separator: (separator == "\t") != (".tsv" in name.lower()))
+    headers = {each: _find_header(delimited.leading_rows(text, each), is_column) for each in separators}
     separator = max(headers, key=lambda separator: headers[separator][0])
-    header_row = headers[separator][1]
-    return _assemble(name, _cells_at(rows(separator), header_row), rows(separator, header_row + 1), separator)
+    rows = delimited.rows_from(name, text, separator, header_row := headers[separator][1])
+    return _assemble(name, _cells_at(rows, header_row), rows, separator)
 
 
 def _from_workbook(name: str, data: bytes, is_column: Callable[[str], bool]) -> Table:
@@ -229,6 +230,7 @@ def _from_workbook(name: str, data: bytes, is_column: Callable[[str], bool]) -> 
 
     _check_size(name, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
     sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
+    sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
     for sheet in sheets:
         sheet.reset_dimensions()  # some writers store a wrong extent, which would cut the table short
     headers = {sheet: _find_header(enumerate(sheet.values, 1), is_column) for sheet in sheets}
@@ -261,8 +263,8 @@ def _assemble(name: str, header: Sequence[Any], rows: Iterable[Row], separator: 
     return Table(name, frame, separator)
 
 
-def write_csv(path: storage.PathLike, frame: pd.DataFrame) -> None:
-    """Writes the file whole. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+def csv_bytes(frame: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]|[\t\r]", cell) else cell
@@ -271,4 +273,4 @@ def write_csv(path: storage.PathLike, frame: pd.DataFrame) -> None:
     for column in safe.select_dtypes(exclude="number"):
         safe[column] = pd.Series(map(as_text, safe[column]), index=safe.index, dtype=object)
     # CRLF, so that a cell holding either kind of line end is quoted.
-    storage.write_bytes(path, safe.to_csv(index=False, lineterminator="\r\n").encode())
+    return safe.to_csv(index=False, lineterminator="\r\n").encode()

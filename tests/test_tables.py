@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from scaling import tables
 from scaling.errors import InputError
-from scaling.tables import read_table, write_csv
+from scaling.tables import csv_bytes, read_table
 
 CLEAN = "size,loss\n70000000,3.512\n1400000000,2.75\n"
 VALUES = {"size": [7e7, 1.4e9], "loss": [3.512, 2.75]}
@@ -113,7 +113,7 @@ def test_any_number_survives_any_convention(tmp_path_factory, values, marks):
 @given(st.lists(st.text("=+-@\t\r\n ,\"'a1$", min_size=1), min_size=1, max_size=4))
 def test_written_text_is_never_a_formula(tmp_path_factory, texts):
     path = tmp_path_factory.getbasetemp() / "written.csv"
-    write_csv(path, pd.DataFrame({"=name": texts, "value": -1 / 3}))
+    path.write_bytes(csv_bytes(pd.DataFrame({"=name": texts, "value": -1 / 3})))
     header, *rows = csv.reader(io.StringIO(path.read_bytes().decode(), newline=""))
     assert header == ["'=name", "value"]
     for text, (cell, value) in zip(texts, rows, strict=True):

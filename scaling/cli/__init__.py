@@ -1,7 +1,9 @@
 """The `scaling` command. Each subcommand parses, calls one function and prints; heavy imports wait until then."""
 
+import errno
 import io
 import logging
+import os
 import signal
 import sys
 from typing import Any, NoReturn
@@ -46,6 +48,19 @@ def _fail(code: int, message: str) -> NoReturn:
     sys.exit(code)
 
 
+def _remedy(error: OSError) -> str:
+    from scaling.storage import cache_folder
+
+    if str(error.filename).startswith(cache_folder()):
+        return ". That is the cache: set XDG_CACHE_HOME to a folder with room that you may write to."
+    # By the words, since libraries and other processes pass an error on as text.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return ". Make room on that disk, and run the same command again to go on from what was saved."
+    if any(os.strerror(code) in str(error) for code in (errno.EACCES, errno.EPERM, errno.EROFS)):
+        return ". Choose a folder that you may write to, or change this one's permissions."
+    return ""
+
+
 def main() -> None:
     logger = logging.getLogger("scaling")
     logger.handlers, logger.propagate = [_ToStandardError()], False
@@ -59,7 +74,9 @@ def main() -> None:
     except InputError as error:
         _fail(2, f"error: {error}")
     except OSError as error:
-        _fail(1, f"error: {error}")
+        _fail(1, f"error: {error}{_remedy(error)}")
+    except MemoryError:
+        _fail(1, "error: this machine ran out of memory. Use a larger one, or a smaller model, batch or input.")
     except Superseded as error:
         _fail(3, f"Stopped: {error}")
     except Interrupted:
@@ -68,3 +85,8 @@ def main() -> None:
         if stop.code == 130:  # typer's answer to Ctrl-C
             _fail(130, resume)
         raise
+    except Exception as error:
+        if os.environ.get("SCALING_TRACEBACK"):
+            raise
+        cause = f"{type(error).__name__}: {error!s:.500}"
+        _fail(1, f"error: scaling did not foresee this ({cause}). Run again with SCALING_TRACEBACK=1 to see where.")

@@ -65,6 +65,7 @@ def evaluate(
 ) -> None:
     """Score a model on tasks, with zero or more shots. Run again, it does only what is missing."""
     from scaling import hosts, storage
+    from scaling.caveats import happened
     from scaling.study import evaluation
 
     if step not in (None, "all") and not str(step).isdecimal():
@@ -91,14 +92,10 @@ def evaluate(
         print_json({"results": [result.to_json() for result in results]})
         return
     table = evaluation.score_table(results).dropna(axis=1, how="all")
-    shown = table.drop(columns=["params", "setting", "split", "shots_used", "shortened", "cut"])
+    shown = table[happened(table)].filter(
+        ["model", "step", "task", "shots", "metric", "value", "stderr", "chance", "items"]
+    )
     print_table(list(shown), ([f"{x:.4g}" if isinstance(x, float) else x for x in row] for row in shown.to_numpy()))
-    for result in results:
-        if result.shortened or result.cut:
-            print(
-                f"\n{result.model}, {result.task}, {result.shots} shots: to fit the context, {result.shortened} "
-                f"prompts lost shots ({result.shots_used:.3g} left on average) and {result.cut} lost their start."
-            )
     saved = [folder for result in results for folder in result.saved]
     print(f"\nEach item's prompt and result: {saved[0] if len(saved) == 1 else storage.parent(saved[0])}")
 

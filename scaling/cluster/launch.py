@@ -97,7 +97,9 @@ class Launcher:
                 paths += [unit.model_path] if unit.model_path and storage.exists(unit.model_path) else []
             if local := next(filter(storage.is_local, paths), None):
                 raise InputError(f"cloud machines cannot see {local}: use a bucket, as in gs://bucket/study")
-        self.engine.live()  # a missing engine shows before the corpus is prepared
+        # A missing engine, and what it cannot run, show before the corpus is prepared or any run is set aside.
+        self.engine.live()
+        self.preview(prepare_jobs)
         earlier, live = launches(self.folder), live_jobs(self.folder)
         if live and (self.sweep.stale == "redo" or prepare_jobs or any(job.launch.study for job in live)):
             raise InputError(

@@ -5,23 +5,29 @@ however it was shared.
 """
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
+import itertools
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from scaling import storage
 from scaling.config import HELD_OUT, DataConfig, Source
-from scaling.data.sampling import Document, fill, head, survey
+from scaling.data.copies import find_copies
+from scaling.data.held_out import Exclusion, hold_out
+from scaling.data.overlap import PASSAGE_BYTES
+from scaling.data.sampling import Document, fill, groups_of, head, survey
 from scaling.data.sources import Part, open_source
 from scaling.data.store import Shard, TokenStore, token_dtype
 from scaling.data.token_files import Tokenized
 from scaling.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer, train_tokenizer
-from scaling.errors import InputError
+from scaling.errors import Damaged, InputError
 from scaling.progress import Progress, progress_bar
 from scaling.settings import digest_of
 from scaling.threads import map_ahead
@@ -35,28 +41,41 @@ SURVEYED_BYTES = 4e9  # of files; past this, samples come from the start of ever
 _GROUP_BYTES = 2**21  # of text, handed to the tokenizer at once
 _MOST_THREADS = 8  # more would wait for the one that reads
 _GIVEN_TOKENIZER = "the tokenizer"
+Tally = collections.Counter[str]
 
 
-def _documents(parts: Iterable[Part], progress: Progress, each: float = math.inf) -> Iterator[Document]:
+def _documents(
+    parts: Iterable[Part], progress: Progress, each: float = math.inf, tally: Tally | None = None
+) -> Iterator[Document]:
+    def with_text(part: Part) -> Iterator[Document]:
+        for text in part.read():
+            if text and not text.isspace():
+                yield Document.of(text)
+            elif tally is not None:
+                tally["empty"] += 1
+
     for part in parts:
-        for document in head((Document.of(text) for text in part.read() if text and not text.isspace()), each):
+        for document in head(with_text(part), each):
             progress.advance(document.size)
             yield document
 
 
-def _write_shards(documents: Iterator[Document], tokenizer: Tokenizer, folder: str) -> list[Shard]:
+def _write_shards(
+    documents: Iterator[Document], tokenizer: Tokenizer, folder: str, keep: Callable[[list[Document]], list[Document]]
+) -> list[Shard]:
     dtype, separator = np.dtype(token_dtype(tokenizer.vocab)), np.array([tokenizer.separator], np.int32)
 
     def encode(group: list[Document]) -> tuple[np.ndarray, int, int]:
+        group = keep(group)
         texts = [document.text for document in group]
         fresh = iter(tokenizer.encode([text for text in texts if not isinstance(text, Tokenized)]))
         encoded = [text.tokens if isinstance(text, Tokenized) else next(fresh) for text in texts]
-        tokens = np.concatenate([part for each in encoded for part in (separator, each)]).astype(dtype)
-        return tokens, len(group), sum(document.size for document in group)
+        tokens = np.concatenate([separator[:0], *(part for each in encoded for part in (separator, each))])
+        return tokens.astype(dtype), len(group), sum(document.size for document in group)
 
     shards: list[Shard] = []
     threads = min(_MOST_THREADS, os.cpu_count() or 1)
-    groups = map_ahead(encode, iter(lambda: list(head(documents, _GROUP_BYTES)), []), threads, threads)
+    groups = map_ahead(encode, groups_of(documents, _GROUP_BYTES), threads, threads)
     while True:
         content, count, text_bytes = bytearray(), 0, 0
         for tokens, more, size in groups:
@@ -72,76 +91,121 @@ def _write_shards(documents: Iterator[Document], tokenizer: Tokenizer, folder: s
         storage.write_bytes(storage.join(folder, shards[-1].file), content)
 
 
-class Preparation:
-    """The files that a study's data settings name, with relative paths taken from `base`."""
+def _finished_parts(attempt: str, folder: str) -> dict[str, dict[str, Any]]:
+    """The records of those parts whose shards are still there."""
+    records, shards = {}, {f"shards/{name}" for name in storage.names_in(storage.join(folder, "shards"))}
+    for name in storage.names_in(attempt):
+        with contextlib.suppress(Damaged):
+            record = storage.read_json(storage.join(attempt, name))
+            if shards >= {shard["file"] for shard in record["shards"]}:
+                records[name] = record
+    return records
 
-    def __init__(self, data: DataConfig, base: str, out: str) -> None:
-        self.data, self._shares = data, data.shares or [1.0]
+
+def _all_sources(data: DataConfig) -> list[Source]:
+    return [*data.sources, *data.validation.values()]
+
+
+class Preparation:
+    """The files that a study's data settings name, with relative paths taken from `base`.
+
+    If the files have moved since, `moved` is the same settings with today's paths.
+    """
+
+    def __init__(self, data: DataConfig, base: str, out: str, moved: DataConfig | None = None) -> None:
+        self.data, self._shares, places = data, data.shares or [1.0], moved or data
         self._files: dict[str, str] = {}
         self._given: Tokenizer | None = None
-        if data.tokenizer.path:
-            self._files[_GIVEN_TOKENIZER] = find_tokenizer(storage.resolve(data.tokenizer.path, base))
+        if places.tokenizer.path:
+            self._files[_GIVEN_TOKENIZER] = find_tokenizer(storage.resolve(places.tokenizer.path, base))
             self._given = load_tokenizer(self._files[_GIVEN_TOKENIZER])
             if self._given.vocab != data.tokenizer.vocab:
                 raise InputError(
                     f"data.tokenizer.vocab is {data.tokenizer.vocab}, but that tokenizer has {self._given.vocab}"
                 )
-        self._sources = {source: self._open(source, base, out) for source in (*data.sources, *data.validation.values())}
-        self._pools = [[source] for source in data.sources] if data.shares else [list(data.sources)]
+        # By number: the training sources, then the validation sets.
+        self._sources, self._parts = _all_sources(data), list[list[Part]]()
+        for source, place in zip(self._sources, _all_sources(places), strict=True):
+            self._parts.append([self._named(part, source) for part in open_source(place, base, self._given, out)])
+        training = range(len(data.sources))
+        self._pools = [[number] for number in training] if data.shares else [list(training)]
+        self._sets = dict(zip(data.validation, itertools.count(len(training))))
 
-    def _open(self, source: Source, base: str, out: str) -> list[Part]:
-        if source.path and f"{out}/".startswith(storage.resolve(source.path, base).rstrip("/") + "/"):
-            raise InputError(f"the output folder {out} lies inside the corpus {source.path}; choose one outside it")
-        parts = []
-        for part in open_source(source, base, self._given):
-            files = {f"{source.label}: {name}": path for name, path in part.files.items()}
-            parts.append(dataclasses.replace(part, files=files))
-            self._files |= files
-        return parts
+    def _named(self, part: Part, source: Source) -> Part:
+        files = {f"{source.label}: {name}": path for name, path in part.files.items()}
+        self._files |= files
+        return dataclasses.replace(part, files=files)
 
     def changed_since(self, store: TokenStore) -> list[str]:
         """The files that were added, removed or edited. Only one that has been touched is read."""
+        stamps = {name: storage.stamp(path) for name, path in self._files.items()}
+        touched = [name for name in stamps if stamps[name] != store.inputs.get(name, {}).get("stamp")]
+        now = {}
+        if touched:
+            key = [[name, self._files[name], stamps[name]] for name in touched]
+            now = storage.remembered(key, lambda: {name: storage.sha256(self._files[name]) for name in touched})
+        before = {name: found["sha256"] for name, found in store.inputs.items() if name in now or name not in stamps}
+        changed = {name for name in now.keys() | before.keys() if now.get(name) != before.get(name)}
+        for source in self._sources:  # a file that was only renamed holds the same text
+            own = {name for name in changed if name.startswith(f"{source.label}: ")}
+            if sorted(now[name] for name in own & now.keys()) == sorted(before[name] for name in own & before.keys()):
+                changed -= own
+        if self._given and (self._given.digest, self._given.separator) != (store.tokenizer_sha256, store.separator):
+            changed.add(_GIVEN_TOKENIZER)
+        return sorted(changed)
 
-        def same(name: str) -> bool:
-            if name not in self._files or name not in store.inputs:
-                return False
-            path, before = self._files[name], store.inputs[name]
-            return storage.stamp(path) == before["stamp"] or storage.sha256(path) == before["sha256"]
+    def _drop_copies(self) -> None:
+        """Of two sources that reach a file, the one with fewer files keeps it, since it names it more exactly."""
+        streams = [[stream for part in parts for stream in part.streams] for parts in self._parts]
+        training = sorted(streams[: len(self.data.sources)], key=len)
+        copies = find_copies([stream for own in training for stream in own])
+        copies = copies.union(*(find_copies(streams[number]) for number in self._sets.values()))
+        for pool in self._pools:
+            if all(stream in copies for number in pool for stream in streams[number]):
+                raise InputError(f"{self._sources[pool[0]].label} has a weight, but only text that another source has")
+        self._parts = [
+            [dataclasses.replace(part, streams=[s for s in part.streams if s not in copies]) for part in parts]
+            for parts in self._parts
+        ]
 
-        return [name for name in sorted(self._files.keys() | store.inputs.keys()) if not same(name)]
+    def _read(self, numbers: Iterable[int], progress: Progress, each: float = math.inf) -> Iterator[Document]:
+        for number in numbers:
+            before = progress.completed
+            yield from _documents(self._parts[number], progress, each)
+            if progress.completed == before and any(part.streams for part in self._parts[number]):
+                raise InputError(f"the corpus {self._sources[number].label} holds no text")
 
-    def _read(self, source: Source, progress: Progress, each: float = math.inf) -> Iterator[Document]:
-        before = progress.completed
-        yield from _documents(self._sources[source], progress, each)
-        if progress.completed == before:
-            raise InputError(f"the corpus {source.label} holds no text")
+    def _nothing_left(self, pool: int) -> InputError:
+        label = self._sources[self._pools[pool][0]].label
+        return InputError(f"{label} has no document left to train on once the validation text is taken out")
 
-    def _sample(self, progress: Progress) -> tuple[set[int], list[Document], list[Document]]:
-        """The keys of all validation documents, the documents held out, and those to train a tokenizer on."""
-        data, totals, samples = self.data, [], []
-        keys = {document.key for source in data.validation.values() for document in self._read(source, progress)}
+    def _sample(self, progress: Progress) -> tuple[Exclusion, list[Document], list[Document]]:
+        """What training must leave out, the documents held out, and those to train a tokenizer on."""
+        data, totals, samples, held_out = self.data, [], [], list[Document]()
+        exclusion = Exclusion.of_named_sets(self._read(self._sets.values(), progress))
         for pool, share in zip(self._pools, self._shares, strict=True):
-            parts = [part for source in pool for part in self._sources[source]]
+            parts = [part for number in pool for part in self._parts[number]]
             wanted = data.tokenizer.sample_bytes + data.held_out_bytes
             large = len(parts) >= 16 and sum(part.size for part in parts) > SURVEYED_BYTES
             each = wanted / HELD_OUT_SHARE / len(parts) if large else math.inf
-            documents = (doc for source in pool for doc in self._read(source, progress, each) if doc.key not in keys)
-            total, sample = survey(documents, share * wanted)
+            documents = (
+                document for document in self._read(pool, progress, each) if document.key not in exclusion.keys
+            )
+            total, sample, copied = survey(documents, share * wanted)
+            if copied >= 0.01:  # they may be what the study is about, so they stay
+                log.warning("About %.0f%% of the text is exact copies of other documents, and is kept.", 100 * copied)
             totals.append(total / share)
             samples.append(sample)
-        # Each pool gives by its share, so that validation has the mixture of training.
-        room = min(data.held_out_bytes, HELD_OUT_SHARE * min(totals))
-        pairs = list(zip(samples, self._shares, strict=True))
-        held_out = (
-            [] if data.validation else sorted({doc for sample, share in pairs for doc in fill(sample, room * share)})
-        )
-        keys |= {document.key for document in held_out}
+        if not data.validation:
+            # Each pool gives by its share, so that validation has the mixture of training.
+            room = min(data.held_out_bytes, HELD_OUT_SHARE * min(totals))
+            held_out, exclusion = hold_out(zip(samples, (room * share for share in self._shares), strict=True))
         for_tokenizer = []
-        for pool, (sample, share) in zip(self._pools, pairs, strict=True):
-            if not (rest := [document for document in sample if document.key not in keys]):
-                raise InputError(f"{pool[0].label} has no document left to train on once validation is held out")
+        for number, (sample, share) in enumerate(zip(samples, self._shares, strict=True)):
+            if not (rest := [doc for group in groups_of(sample, _GROUP_BYTES) for doc in exclusion.apply(group)]):
+                raise self._nothing_left(number)
             for_tokenizer += fill(rest, data.tokenizer.sample_bytes * share)
-        return keys, held_out, for_tokenizer
+        return exclusion, held_out, for_tokenizer
 
     def _tokenizer(self, sample: Sequence[Document]) -> Tokenizer:
         config = self.data.tokenizer
@@ -157,38 +221,47 @@ class Preparation:
     def build(self, folder: str, index: int = 0, jobs: int = 1) -> None:
         """Does the share of job number `index`. Whichever job ends last commits the store."""
         stamps = {name: storage.stamp(path) for name, path in self._files.items()}
+        self._drop_copies()
         with progress_bar("Sampling the text", None, "bytes") as progress:
-            keys, held_out, sample = self._sample(progress)
+            exclusion, held_out, sample = self._sample(progress)
         tokenizer, seen = self._tokenizer(sample), progress.completed
         # Each job has just worked these out for itself. A record counts only if it was made from the same.
-        attempt = storage.join(folder, "parts", digest_of([tokenizer.digest, sorted(keys), stamps])[:16])
+        made_from = [tokenizer.digest, tokenizer.separator, sorted(exclusion.keys), stamps, PASSAGE_BYTES]
+        attempt = storage.join(folder, "parts", digest_of(made_from)[:16])
         parts = [
-            (pool, source, part)
-            for pool, sources in enumerate(self._pools)
-            for source in sources
-            for part in self._sources[source]
+            (pool, self._sources[number], part)
+            for pool, numbers in enumerate(self._pools)
+            for number in numbers
+            for part in self._parts[number]
         ]
-        done = set(storage.names_in(attempt))
+        done = _finished_parts(attempt, folder)
         whole = jobs == 1 and sum(part.size for *_, part in parts) <= SURVEYED_BYTES
         with progress_bar("Tokenizing", seen if whole else None, "bytes") as progress:
             for number, (*_, part) in list(enumerate(parts))[index::jobs]:
                 if f"{number}.json" not in done:
-                    documents = (document for document in _documents([part], progress) if document.key not in keys)
-                    shards = [dataclasses.asdict(shard) for shard in _write_shards(documents, tokenizer, folder)]
+                    tally, before = Tally(), progress.completed
+                    shards = _write_shards(
+                        _documents([part], progress, tally=tally), tokenizer, folder, exclusion.apply
+                    )
+                    tally["validation"] = int(progress.completed - before) - sum(shard.text_bytes for shard in shards)
                     hashes = {name: storage.sha256(path) for name, path in part.files.items()}
-                    storage.write_json(storage.join(attempt, f"{number}.json"), {"shards": shards, "sha256": hashes})
-            if len(storage.names_in(attempt)) < len(parts):
+                    record: dict[str, Any] = {
+                        "shards": [dataclasses.asdict(shard) for shard in shards],
+                        "sha256": hashes,
+                    }
+                    storage.write_json(storage.join(attempt, f"{number}.json"), record | {"left_out": tally})
+            if len(done := _finished_parts(attempt, folder)) < len(parts):
                 return
-            sets = {name: self._read(source, progress) for name, source in self.data.validation.items()}
+            sets = {name: self._read([number], progress) for name, number in self._sets.items()}
             sets = sets or {HELD_OUT: iter(held_out)}
-            validation = {name: _write_shards(documents, tokenizer, folder) for name, documents in sets.items()}
+            validation = {name: _write_shards(documents, tokenizer, folder, list) for name, documents in sets.items()}
         train: list[list[Shard]] = [[] for _ in self._pools]
-        hashes = {}
-        sizes: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        hashes, tally, sizes = {}, Tally(), collections.defaultdict[str, Tally](Tally)
         for number, (pool, source, _) in enumerate(parts):
-            record = storage.read_json(storage.join(attempt, f"{number}.json"))
+            record = done[f"{number}.json"]
             train[pool] += [Shard(**shard) for shard in record["shards"]]
             hashes |= record["sha256"]
+            tally.update(record["left_out"])
             for shard in record["shards"]:
                 sizes[source.label].update(tokens=shard["tokens"] - shard["documents"], text_bytes=shard["text_bytes"])
         if edited := [name for name, path in self._files.items() if storage.stamp(path) != stamps[name]]:
@@ -199,7 +272,26 @@ class Preparation:
         }
         counts = {label: dict(size) for label, size in sizes.items()}
         store = TokenStore(
-            folder, tokenizer.vocab, tokenizer.separator, tokenizer.digest, train, validation, inputs, counts
+            folder,
+            tokenizer.vocab,
+            tokenizer.separator,
+            tokenizer.digest,
+            train,
+            validation,
+            inputs,
+            counts,
+            PASSAGE_BYTES,
         )
         store.commit(tokenizer)
-        log.info("Stored %s training tokens", format_count(sum(store.train_tokens)))
+        _log_summary(store, tally)
+
+
+def _log_summary(store: TokenStore, left_out: Tally) -> None:
+    log.info("Stored %s training tokens", format_count(sum(store.train_tokens)))
+    if size := left_out["validation"]:
+        share = size / (size + sum(source["text_bytes"] for source in store.sources.values()))
+        log.info(
+            "Kept out of training as validation text: %s bytes, %.1f%% of the corpus", format_count(size), 100 * share
+        )
+    if left_out["empty"]:
+        log.info("Skipped %d documents whose text is empty or null", left_out["empty"])

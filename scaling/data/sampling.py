@@ -26,21 +26,29 @@ def head(documents: Iterable[Document], size: float) -> Iterator[Document]:
             return
 
 
-def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document]]:
-    """Gives the total size, and the distinct documents with the lowest keys."""
-    total, sampled, keys = 0, 0, set()
+def groups_of(documents: Iterable[Document], size: float) -> Iterator[list[Document]]:
+    rest = iter(documents)
+    return iter(lambda: list(head(rest, size)), [])
+
+
+def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document], float]:
+    """Gives the total size, the distinct documents with the lowest keys, and the share of copies among such text."""
+    total, sampled, copies = 0, 0, dict[int, int]()
     heap: list[tuple[int, Document]] = []
     for document in documents:
         total += document.size
-        if document.key not in keys:
-            keys.add(document.key)
+        if document.key in copies:
+            copies[document.key] += document.size
+        else:
+            copies[document.key] = 0
             heapq.heappush(heap, (-document.key, document))
             sampled += document.size
             while len(heap) > 2 and sampled - heap[0][1].size >= sample_bytes:
                 dropped = heapq.heappop(heap)[1]
-                keys.remove(dropped.key)
+                del copies[dropped.key]
                 sampled -= dropped.size
-    return total, sorted(document for _, document in heap)
+    copied = sum(copies.values())
+    return total, sorted(document for _, document in heap), copied / max(1, copied + sampled)
 
 
 def fill(candidates: Sequence[Document], room: float) -> list[Document]:

@@ -4,17 +4,16 @@ import functools
 import io
 import json
 import logging
-import lzma
 import posixpath
 import re
 import sysconfig
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from scaling import storage
 from scaling.config import STDLIB, Source
+from scaling.data.numbered import missing_parts
 from scaling.data.token_files import TOKEN_FILE, read_token_file
 from scaling.data.tokenizer import Tokenizer
 from scaling.errors import InputError
@@ -38,27 +37,35 @@ _NOT_STDLIB = re.compile(
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
+class Stream(NamedTuple):
+    """The documents of one file, or of one stretch of a TFDS split."""
+
+    name: str
+    read: Callable[[], Iterator[str]]
+
+
 @dataclass(frozen=True)
 class Part:
     """As much of a corpus as one job tokenizes at a time."""
 
     files: dict[str, str]  # paths, by a name that stays when the corpus is moved
     size: int  # of the files
-    read: Callable[[], Iterator[str]]
+    streams: list[Stream]
+
+    def read(self) -> Iterator[str]:
+        return (text for stream in self.streams for text in stream.read())
 
 
-def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None) -> list[Part]:
-    """Finds a source's files, taking a relative path from `folder`. Reads none of them yet."""
+def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None, out: str | None = None) -> list[Part]:
+    """Finds a source's files, taking a relative path from `folder`. Reads none of them yet, and takes none in `out`."""
     if source.tfds:
         return _tfds_parts(source, folder)
-    files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder))
+    files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder), out)
 
-    def read(paths: Iterable[str]) -> Iterator[str]:
-        for path in paths:
-            if TOKEN_FILE.search(path):
-                yield from read_token_file(path, source.dtype, tokenizer)
-            else:
-                yield from _read_file(path, source.field, alone=len(files) == 1)
+    def read(path: str) -> Iterator[str]:
+        if TOKEN_FILE.search(path):
+            return read_token_file(path, source.dtype, tokenizer)
+        return _read_file(path, source.field, alone=len(files) == 1)
 
     groups: list[dict[str, str]] = []
     sizes: list[int] = []
@@ -69,7 +76,8 @@ def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None)
         groups[-1][name] = path
         sizes[-1] += storage.size(path)
     return [
-        Part(group, size, functools.partial(read, group.values())) for group, size in zip(groups, sizes, strict=True)
+        Part(group, size, [Stream(path, functools.partial(read, path)) for path in group.values()])
+        for group, size in zip(groups, sizes, strict=True)
     ]
 
 
@@ -88,7 +96,7 @@ def _tfds_parts(source: Source, folder: str) -> list[Part]:
         Part(
             {name: storage.join(builder.data_dir, name) for name in names[index :: len(splits)]},
             sum(sizes.values()) // len(splits),
-            functools.partial(read, split),
+            [Stream(f"{source.tfds}, {split}", functools.partial(read, split))],
         )
         for index, split in enumerate(splits)
     ]
@@ -106,33 +114,36 @@ def _stdlib_files() -> dict[str, str]:
     return files
 
 
-def _find_files(path: str) -> dict[str, str]:
+def _in_folder(path: str) -> list[str]:
+    names = [name for name in storage.files_under(path) if not re.search(r"(^|/)(\.|__pycache__|__MACOSX)|~$", name)]
+    wanted = [name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name) or TOKEN_FILE.search(name)]
+    if wanted:  # what lies beside records is their README or index
+        wanted += [name for name in names if _TXT.search(name)]
+    else:
+        wanted = [name for name in names if not _NOT_A_CORPUS.search(name)]
+    if skipped := sorted(set(names) - set(wanted)):
+        log.info("%s: leaving out %d files that are not corpus files: %s", path, len(skipped), ", ".join(skipped[:5]))
+    if not wanted:
+        raise InputError(f"the corpus folder {path} holds no text, JSON Lines or Parquet file")
+    # People often fetch only the first parts of a large corpus, so that is no error.
+    for absent in missing_parts(path, wanted):
+        log.warning("%s lacks %s.", path, absent)
+    return sorted(wanted)
+
+
+def _find_files(path: str, out: str | None) -> dict[str, str]:
     if storage.is_folder(path):
-        names = [name for name in storage.files_under(path) if not re.search(r"(^|/)(\.|__pycache__|__MACOSX)", name)]
-        wanted = [
-            name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name) or TOKEN_FILE.search(name)
-        ]
-        if wanted:  # what lies beside records is their README or index
-            wanted += [name for name in names if _TXT.search(name)]
-        else:
-            wanted = [name for name in names if not _NOT_A_CORPUS.search(name)]
-        if skipped := sorted(set(names) - set(wanted)):
-            log.info(
-                "%s: leaving out %d files that are not corpus files: %s", path, len(skipped), ", ".join(skipped[:5])
-            )
-        if not wanted:
-            raise InputError(f"the corpus folder {path} holds no text, JSON Lines or Parquet file")
-        return {name: storage.join(path, name) for name in sorted(wanted)}
-    paths = [path] if storage.exists(path) else storage.matching(path)
-    if not paths:
+        if out and storage.is_inside(out, path):
+            raise InputError(f"the output folder {out} lies inside the corpus {path}; choose one outside it")
+        return {name: storage.join(path, name) for name in _in_folder(path)}
+    matches = (found for found in storage.matching(path) if not (out and storage.is_inside(found, out)))
+    if not (paths := [path] if storage.exists(path) else list(matches)):
         raise InputError(f"the corpus {path} does not exist")
     root = posixpath.commonpath([posixpath.dirname(found) for found in paths])
     return {posixpath.relpath(found, root): found for found in paths}
 
 
 def _read_file(path: str, field: str, alone: bool) -> Iterator[str]:
-    from backports.zstd import ZstdError
-
     if _NOT_A_CORPUS.search(path):
         raise InputError(f"{path}: a corpus is text, JSON Lines or Parquet; convert or unpack this file first")
     try:
@@ -143,8 +154,8 @@ def _read_file(path: str, field: str, alone: bool) -> Iterator[str]:
             # Bad bytes become surrogates, so that the error can name their line.
             text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
             yield from _json_documents(text, path, field) if _JSON_LINES.search(path) else _passages(text, path, alone)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError) as error:
-        raise InputError(f"{path} is damaged or cut short: {error}") from error
+    except storage.unpacking_errors() as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again, or remove it") from error
 
 
 def _passages(file: IO[str], path: str, alone: bool) -> Iterator[str]:
@@ -205,6 +216,8 @@ def _text_of(row: Any, field: str, where: str) -> str:
     if not isinstance(row, dict):
         raise InputError(f"{where}: expected one JSON object a line, with the field {field!r}")
     value = row[find_field(row, field, where)]
+    if value is None:
+        return ""
     if not isinstance(value, str):
         raise InputError(f"{where}: the field {field!r} is not text, but {value!r:.40}")
     if not value.isascii() and _NOT_TEXT.search(value):

@@ -1,5 +1,6 @@
 """The token store: shards of tokens, and a manifest that binds them to their tokenizer and their sources."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from scaling import storage
-from scaling.data.tokenizer import Tokenizer, load_tokenizer
-from scaling.errors import InputError
+from scaling.data.tokenizer import Tokenizer, saved_tokenizer
+from scaling.errors import Damaged, InputError
 from scaling.settings import digest_of
+from scaling.threads import map_ahead
 
 VERSION = 1
 MANIFEST = "store.json"
@@ -43,6 +45,7 @@ class TokenStore:
     validation: dict[str, list[Shard]]
     inputs: dict[str, dict[str, str]]  # the stamp and sha256 of each file that was read
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # the `tokens` and `text_bytes` of each
+    passage_bytes: int | None = None  # no passage this long of validation text is in training. None: not looked for
 
     @staticmethod
     def exists(folder: str) -> bool:
@@ -50,17 +53,20 @@ class TokenStore:
 
     @classmethod
     def open(cls, folder: str) -> "TokenStore":
-        record = storage.read_versioned(storage.join(folder, MANIFEST), VERSION)
+        record = storage.read_versioned(storage.join(folder, MANIFEST), VERSION, remedy=_remedy(folder))
         del record["version"]
-        record["train"] = [[Shard(**shard) for shard in pool] for pool in record["train"]]
-        record["validation"] = {name: [Shard(**s) for s in shards] for name, shards in record["validation"].items()}
-        return cls(folder, **record)
+        try:
+            record["train"] = [[Shard(**shard) for shard in pool] for pool in record["train"]]
+            record["validation"] = {name: [Shard(**s) for s in shards] for name, shards in record["validation"].items()}
+            return cls(folder, **record)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise _damaged(folder, MANIFEST) from error
 
     def _record(self, *without: str) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key not in ("folder", *without)}
 
     def commit(self, tokenizer: Tokenizer) -> None:
-        """The manifest makes the store, and replaces an older one at a stroke. Then that one's shards can go."""
+        """The manifest makes the store. Then the shards of earlier attempts, which were never finished, can go."""
         tokenizer.save(storage.join(self.folder, "tokenizers", tokenizer.digest[:20]))
         storage.write_json(storage.join(self.folder, MANIFEST), {"version": VERSION, **self._record()})
         used = {shard.file for shard in self._shards}
@@ -78,7 +84,7 @@ class TokenStore:
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest_of(self._record("inputs", "sources"))
+        return digest_of(self._record("inputs", "sources", "passage_bytes"))
 
     @property
     def train_tokens(self) -> list[int]:
@@ -86,10 +92,35 @@ class TokenStore:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = load_tokenizer(storage.join(self.folder, "tokenizers", self.tokenizer_sha256[:20]))
-        if tokenizer.digest != self.tokenizer_sha256:
-            raise InputError(f"the tokenizer in {self.folder} is not the one that made its tokens")
-        return tokenizer
+        name = f"tokenizers/{self.tokenizer_sha256[:20]}"
+        with contextlib.suppress(InputError):
+            tokenizer = saved_tokenizer(storage.join(self.folder, name))
+            if (tokenizer.digest, tokenizer.separator) == (self.tokenizer_sha256, self.separator):
+                return tokenizer
+        raise Damaged(f"{name} in {self.folder} is not the one that made its tokens. {_remedy(self.folder)}")
+
+    def content(self, shard: Shard) -> bytes:
+        return storage.read_bytes(storage.join(self.folder, shard.file))
+
+    def check(self) -> None:
+        """Refuses a store that is not whole. A disk's shards are read once, and again whenever one was touched.
+
+        A bucket checks each object as it arrives, so there the sizes are enough.
+        """
+        self.tokenizer  # noqa: B018
+        sizes = storage.files_under(storage.join(self.folder, "shards"))
+        for shard in self._shards:
+            if sizes.get(shard.file.removeprefix("shards/")) != shard.tokens * np.dtype(self.dtype).itemsize:
+                raise _damaged(self.folder, shard.file)
+        paths = {storage.join(self.folder, shard.file): shard for shard in self._shards}
+
+        def compare_digests() -> None:
+            for shard, digest in zip(paths.values(), map_ahead(storage.sha256, paths, 8, 8), strict=True):
+                if digest != shard.sha256:
+                    raise _damaged(self.folder, shard.file)
+
+        if storage.is_local(self.folder):
+            storage.remembered([self.digest, {path: storage.stamp(path) for path in paths}], compare_digests)
 
     @functools.cached_property
     def _is_small(self) -> bool:
@@ -112,18 +143,23 @@ class TokenStore:
             parts = [np.frombuffer(content, self.dtype) for content in ranges]
         for row, part, (shard, start) in zip(tokens, parts, places, strict=True):
             if len(part) != min(length, shard.tokens - start):
-                raise _damaged(self.folder, shard)
+                raise _damaged(self.folder, shard.file)
             row[: len(part)] = part
         return tokens
 
 
-def _damaged(folder: str, shard: Shard) -> InputError:
-    return InputError(f"{shard.file} is missing or cut short; remove {folder} to prepare the corpus again")
+def _remedy(folder: str) -> str:
+    return f"Restore it from a copy, or remove {folder} to tokenize the corpus again."
+
+
+def _damaged(folder: str, name: str) -> Damaged:
+    return Damaged(f"{storage.join(folder, name)} is missing, cut short or damaged. {_remedy(folder)}")
 
 
 @functools.lru_cache(maxsize=_MAPPED_SHARDS)
 def _map(folder: str, shard: Shard, dtype: str) -> np.ndarray:
     path = storage.join(folder, shard.file)
-    if not storage.exists(path) or storage.size(path) != shard.tokens * np.dtype(dtype).itemsize:
-        raise _damaged(folder, shard)
-    return np.frombuffer(storage.map_bytes(path, shard.sha256), dtype)
+    is_whole = storage.exists(path) and storage.size(path) == shard.tokens * np.dtype(dtype).itemsize
+    if not is_whole or (content := storage.map_bytes(path, shard.sha256)) is None:
+        raise _damaged(folder, shard.file)
+    return np.frombuffer(content, dtype)

@@ -1,5 +1,7 @@
 """Tokens that a user already has, as flat .bin or .npy files."""
 
+import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -21,43 +23,47 @@ class Tokenized(str):
     tokens: np.ndarray
 
 
-def _skip_header(file: IO[bytes], path: str, dtype: str | None) -> np.dtype:
+def _read_header(file: IO[bytes], path: str, dtype: str | None) -> tuple[np.dtype, int | None]:
+    """The type of the tokens, and their count where the file states it."""
     if path.lower().endswith(".bin"):
         if dtype is None:
             raise InputError(f"{path} does not say how wide its tokens are: give the source a `dtype`, such as uint16")
-        file.seek(_LLMC_HEADER if int.from_bytes(file.read(4), "little") in _LLMC_MARKS else 0)
-        return np.dtype(dtype).newbyteorder("<")
+        mark, _, count = np.frombuffer(file.read(12).ljust(12), "<u4").tolist()
+        file.seek(_LLMC_HEADER if mark in _LLMC_MARKS else 0)
+        return np.dtype(dtype).newbyteorder("<"), count if mark in _LLMC_MARKS else None
     formats = np.lib.format
     read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, by_columns, found = read_header(file)
     if found.kind not in "iu" or (by_columns and len(shape) > 1):
         raise ValueError(f"it holds {found} in the shape {shape}")
-    return found
+    return found, math.prod(shape)
 
 
 def read_token_file(path: str, dtype: str | None, tokenizer: Tokenizer | None) -> Iterator[Tokenized]:
+    """Documents are parted by the tokenizer's start, end and padding tokens. No special token counts as text."""
     if tokenizer is None:
         raise InputError(f"{path} holds tokens, so data.tokenizer.path must name the tokenizer that made them")
     with storage.open_file(path) as file:
         try:
-            kind, rest = _skip_header(file, path, dtype), np.zeros(0, np.int64)
+            (kind, count), rest = _read_header(file, path, dtype), np.zeros(0, np.int32)
+            if count not in (None, held := (storage.size(path) - file.tell()) // kind.itemsize):
+                raise ValueError(f"its header states {count:,} of them, and it holds {held:,} of the type {kind.name}")
             while True:
                 block = np.frombuffer(file.read(_LONGEST * kind.itemsize), kind)
-                if len(block) and (
-                    block.min() < 0 or block.max() >= tokenizer.vocab or (len(block) > 64 and not block[1::2].any())
-                ):
+                is_halved = len(block) > 64 and block.any() and not block[1::2].any()
+                if len(block) and (block.min() < 0 or block.max() >= tokenizer.vocab or is_halved):
                     raise ValueError(f"read as {kind.name}, they are not tokens of a vocabulary of {tokenizer.vocab}")
-                tokens = np.concatenate([rest, block.astype(np.int64)])
-                stretches = np.split(tokens, np.flatnonzero(tokens == tokenizer.separator))
+                tokens = np.concatenate([rest, block.astype(np.int32)])
+                edges = np.r_[-1, np.flatnonzero(np.isin(tokens, tokenizer.boundaries)), len(tokens)]
+                stretches = [tokens[start + 1 : end] for start, end in itertools.pairwise(edges.tolist())]
                 rest = stretches.pop() if len(block) and len(stretches[-1]) < _LONGEST else tokens[:0]
-                for stretch in stretches:
-                    own = stretch[stretch != tokenizer.separator].astype(np.int32)
-                    document = Tokenized(tokenizer.decode(own.tolist()))
-                    document.tokens = own
+                for stretch in filter(len, stretches):
+                    document = Tokenized(tokenizer.decode(stretch.tolist(), special=False))
+                    document.tokens = stretch
                     yield document
                 if not len(block):
                     return
         except InputError:
             raise
         except ValueError as error:
-            raise InputError(f"{path} is not a flat array of tokens: {error}") from error
+            raise InputError(f"{path} is cut short, or not a flat array of tokens: {error}") from error

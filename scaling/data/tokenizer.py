@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from scaling import storage
+from scaling.data import declared
 from scaling.errors import InputError
 
 _SPACE_MARK = "\u2581"  # SentencePiece's own sign for a space
@@ -25,6 +26,7 @@ class Tokenizer(abc.ABC):
     file_name: str
     vocab: int
     separator: int  # stands before each document; no text encodes to it
+    boundaries: list[int]  # the tokens that start, end or pad a document
     special_as_text = True  # a literal "<|endoftext|>" is text, as it must be in a corpus
 
     def __init__(self, content: bytes) -> None:
@@ -36,7 +38,8 @@ class Tokenizer(abc.ABC):
         """Uses every core, and adds no special token."""
 
     @abc.abstractmethod
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int], special: bool = True) -> str:
+        """Without `special`, the special tokens are left out."""
 
     def save(self, folder: str) -> None:
         storage.write_bytes(storage.join(folder, self.file_name), self.content)
@@ -51,6 +54,7 @@ class SentencePiece(Tokenizer):
         super().__init__(content)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=content)
         self.vocab, self.separator = self._processor.vocab_size(), self._processor.eos_id()
+        self.boundaries = [self.separator, self._processor.bos_id(), self._processor.pad_id()]
         mark = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
         # A model that puts a space before each text would put one after each mark too.
         can_escape = all(map(self._processor.is_byte, mark)) and self._processor.normalize("a") == "a"
@@ -114,31 +118,51 @@ class SentencePiece(Tokenizer):
             return self._encode_by_word(texts)
         return [np.array(tokens, np.int32) for tokens in self._encode_whole(texts)]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._processor.decode([int(token) for token in tokens]) if len(tokens) else ""
+    def decode(self, tokens: Sequence[int], special: bool = True) -> str:
+        known = [int(token) for token in tokens if token < self.vocab]  # a fine-tune adds tokens that have no text
+        return self._processor.decode(known) if known else ""
+
+    def name(self, token: int) -> str:
+        return self._processor.id_to_piece(token)
 
 
 class JsonTokenizer(Tokenizer):
+    """`settings` are those of its tokenizer_config.json, whose `eos_token` is the separator."""
+
     file_name = "tokenizer.json"
 
-    def __init__(self, content: bytes, special_as_text: bool = True) -> None:
+    def __init__(self, content: bytes, special_as_text: bool = True, settings: declared.Json | None = None) -> None:
         import tokenizers
 
         super().__init__(content)
-        self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
+        self._tokenizer, self.settings = tokenizers.Tokenizer.from_buffer(content), settings or {}
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = self.special_as_text = special_as_text
-        ids = self._tokenizer.get_vocab()
-        self.vocab = max(ids.values()) + 1
-        self.separator = next((ids[name] for name in _END_TOKENS if name in ids), -1)
+        self.vocab = max(self._tokenizer.get_vocab().values()) + 1
+
+    @property
+    def separator(self) -> int:  # type: ignore[override]
+        return -1 if (token := self.declared("eos_token")) is None else token
+
+    @property
+    def boundaries(self) -> list[int]:  # type: ignore[override]
+        found = (self.declared(role) for role in ("eos_token", "bos_token", "pad_token"))
+        return [*self.opening, *(token for token in found if token is not None)]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        encoded = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        separator = self.separator if self.special_as_text else -1
+        for number, tokens in enumerate(encoded):
+            # A unigram model finds the separator among its ordinary pieces, unless it gets its spelling in two parts.
+            if separator in tokens and len(name := self.name(separator) or "") > 1 and name in texts[number]:
+                parts = re.split(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})", texts[number])
+                encoded[number] = np.concatenate(self.encode(parts))
+        return encoded
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False)
+    def decode(self, tokens: Sequence[int], special: bool = True) -> str:
+        return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=not special)
 
     def token(self, name: str) -> int | None:
         return self._tokenizer.token_to_id(name)
@@ -146,31 +170,83 @@ class JsonTokenizer(Tokenizer):
     def name(self, token: int) -> str | None:
         return self._tokenizer.id_to_token(token)
 
+    def declared(self, role: str) -> int | None:
+        return self.token(declared.token_text(self.settings.get(role)) or "")
+
+    @property
+    def usual_ends(self) -> list[str]:
+        """Its special tokens that have the usual name of an end-of-text token."""
+        special = {token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special}
+        return [name for name in _END_TOKENS if name in special]
+
     @property
     def opening(self) -> list[int]:
         """The special tokens that the file asks for before every text, as Llama's does."""
         encoding = self._tokenizer.encode("a")
-        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def save(self, folder: str) -> None:
+        storage.write_json(storage.join(folder, declared.SETTINGS), self.settings)
+        super().save(folder)
 
 
 def find_tokenizer(path: str) -> str:
-    """The tokenizer's file, given that or its folder."""
-    inside = (storage.join(path, kind.file_name) for kind in (SentencePiece, JsonTokenizer))
+    """The tokenizer's file, given that or its folder. Of two, `transformers` reads tokenizer.json, and so do we."""
+    inside = (storage.join(path, kind.file_name) for kind in (JsonTokenizer, SentencePiece))
     found = next(filter(storage.exists, inside), None) if storage.is_folder(path) else path
     if found is None or not storage.exists(found):
         raise InputError(f"no tokenizer at {path}: name a SentencePiece model, a tokenizer.json, or a folder with one")
     return found
 
 
-def load_tokenizer(path: str) -> Tokenizer:
-    path = find_tokenizer(path)
+def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = True) -> "SentencePiece | JsonTokenizer":
     content = storage.read_bytes(path)
     try:
-        tokenizer = JsonTokenizer(content) if path.lower().endswith(".json") else SentencePiece(content)
+        if path.lower().endswith(".json"):
+            return JsonTokenizer(declared.apply_settings(content, settings), special_as_text, settings)
+        return SentencePiece(content)
     except Exception as error:  # `tokenizers` raises the base class
-        raise InputError(f"{path} is neither a SentencePiece model nor a tokenizer.json: {error}") from error
-    if tokenizer.separator < 0:
-        raise InputError(f"{path} has no end-of-text token to put between documents, such as {_END_TOKENS[0]}")
+        raise InputError(
+            f"{path} is damaged, or neither a SentencePiece model nor a tokenizer.json: {error}"
+        ) from error
+
+
+def _end_token(tokenizer: JsonTokenizer, path: str) -> str:
+    """For a tokenizer whose settings name none: the model's, or else the only one that its special tokens offer."""
+    end = declared.optional_json(storage.parent(path), "config.json").get("eos_token_id")
+    end = end[0] if isinstance(end, list) and end else end
+    names = [tokenizer.name(end) or ""] if isinstance(end, int) and 0 <= end < tokenizer.vocab else tokenizer.usual_ends
+    if len(names) != 1:
+        found = f"it could be {' or '.join(names)}" if names else f"it has no special token such as {_END_TOKENS[0]}"
+        raise InputError(
+            f"{path} does not say which token ends a document: {found}. "
+            f'Write {{"eos_token": "TOKEN"}} in a {declared.SETTINGS} beside it'
+        )
+    return names[0]
+
+
+def load_tokenizer(path: str) -> Tokenizer:
+    """A user's tokenizer, for a corpus."""
+    path = find_tokenizer(path)
+    settings = declared.read_settings(storage.parent(path))
+    tokenizer, end = read_tokenizer(path, settings), declared.token_text(settings.get("eos_token"))
+    if isinstance(tokenizer, JsonTokenizer) and not end:
+        end = _end_token(tokenizer, path)
+        tokenizer = read_tokenizer(path, settings | {"eos_token": end})
+    if tokenizer.separator < 0 or end not in (None, tokenizer.name(tokenizer.separator)):
+        named = f"{end!r}, which the {declared.SETTINGS} beside it names" if end else "to put between documents"
+        raise InputError(f"{path} has no end-of-text token {named}")
+    return tokenizer
+
+
+def saved_tokenizer(folder: str, special_as_text: bool = True) -> Tokenizer:
+    """The one that `Tokenizer.save` wrote into a store, a run or a fine-tune."""
+    tokenizer = read_tokenizer(find_tokenizer(folder), {}, special_as_text)
+    if isinstance(tokenizer, JsonTokenizer):
+        # Up to 0.3.0 no settings were saved, and the separator was the first of these names in the vocabulary.
+        first = next((name for name in _END_TOKENS if tokenizer.token(name) is not None), None)
+        is_saved = storage.exists(storage.join(folder, declared.SETTINGS))
+        tokenizer.settings = declared.read_settings(folder) if is_saved else {"eos_token": first}
     return tokenizer
 
 

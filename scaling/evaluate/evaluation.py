@@ -10,15 +10,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from scaling import hosts, provenance, storage
-from scaling.errors import InputError
+from scaling.errors import Damaged, InputError
+from scaling.evaluate.generation import check_stops, is_reachable, matches, write_answers
 from scaling.evaluate.items import Document, Item, to_documents, to_item
-from scaling.evaluate.metrics import METRICS, Record, estimate, expected_score
+from scaling.evaluate.metrics import METRICS, Record, estimate, expected_score, winners
 from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
 from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.rows import Dataset
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import field_name
-from scaling.inference import Generation, LanguageModel, Span, Strategy
+from scaling.inference import LanguageModel, Span
 from scaling.inference.scoring import score_spans, windows
 from scaling.progress import progress_bar
 from scaling.settings import digest_of
@@ -38,9 +39,12 @@ def _resume(
         records: list[Record] = []
         while storage.exists(path := storage.join(folder, f"items-{len(records):06}.jsonl")):
             try:
-                records += [json.loads(line) for line in storage.read_bytes(path).splitlines() or [b""]]
+                content = storage.read_bytes(path)
+                if not content.endswith(b"\n"):
+                    raise ValueError
+                records += map(json.loads, content.splitlines())
             except ValueError:
-                raise InputError(f"{path} is damaged; remove it, and its items are scored again") from None
+                raise Damaged(f"{path} is damaged. Remove it, and its items are scored again.") from None
         return records
 
     records = hosts.from_leader(read)
@@ -51,21 +55,6 @@ def _resume(
             path = storage.join(folder, f"items-{start:06}.jsonl")
             hosts.from_leader(functools.partial(storage.write_bytes, path, lines.encode()))
     return records
-
-
-def _matches(task: Task, generation: str, answers: Sequence[str]) -> bool:
-    def plain(text: str) -> str:
-        text = functools.reduce(lambda text, pattern: re.sub(pattern, "", text), task.ignore, text.strip())
-        return text.lower() if task.ignore_case else text
-
-    return plain(generation) in map(plain, answers)
-
-
-def write_answers(model: LanguageModel, task: Task, prompts: Sequence[Prompt], advance: Advance) -> list[Generation]:
-    whole = model.vocabulary.prompts([prompt.texts[0] for prompt in prompts])
-    # The prompt may end in whitespace, which scoring counted as the answer's.
-    fitted = [tokens[prompt.cut :][-model.config.context :] for tokens, prompt in zip(whole, prompts, strict=True)]
-    return model.continue_tokens(fitted, Strategy(max_tokens=task.max_tokens, stop=task.stop), advance)
 
 
 def _answer(
@@ -99,7 +88,7 @@ def _answer(
             record |= {
                 "generation": new.text,
                 "finish": new.finish,
-                "matches": _matches(task, new.text, record["answers"]),
+                "matches": matches(task, new.text, record["answers"]),
             }
     return records
 
@@ -141,10 +130,13 @@ class Evaluation:
             for row, item in zip(rows, items, strict=True):
                 if len(item.answers) != len(items[0].answers):
                     raise InputError(f"{row.where}: f1 and mcc need the same number of choices in every row")
+        for row, item in zip(rows, items[: protocol.limit], strict=False):
+            check_stops(task, item, row.where)
         self.items, pool, self.shots_from = items[: protocol.limit], items, task.split
         if any(self.shots) and task.shots_from != task.split:
             if dataset.has(task.shots_from):
-                pool, self.shots_from = [to_item(task, row) for row in dataset.rows(task.shots_from)], task.shots_from
+                bare = task.model_copy(update={"description": ""})  # a shot shows none, and need not have its fields
+                pool, self.shots_from = [to_item(bare, row) for row in dataset.rows(task.shots_from)], task.shots_from
             else:
                 log.info("%s has no %s split, so each item's shots are other items.", dataset.place, task.shots_from)
         # lm-evaluation-harness draws a spare shot unless it scores a test split. Doing the same gives its very prompts.
@@ -163,6 +155,37 @@ class Evaluation:
         if (stride := self.protocol.stride or context) > context:
             raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
         return stride if self.task.text else None
+
+    def _unreachable(self, model: LanguageModel) -> int:
+        if not self.task.generates:
+            return 0
+        return sum(not is_reachable(self.task, item, model.vocabulary, model.config.context) for item in self.items)
+
+    def check(self, model: LanguageModel) -> None:
+        """Refuses what this model cannot be scored on, without reading its weights."""
+        self._stride(model)
+        if "exact_match" in self.task.measured and self._unreachable(model) == len(self.items):
+            raise InputError(
+                f"{model.stored.name} can generate none of the right answers of {self.task.name}, such as "
+                f"{self.items[0].answers[0]!r:.60}. Raise `max_tokens` ({self.task.max_tokens}) if they are longer, or "
+                "set `ignore_case` or `ignore` if its tokenizer changes them"
+            )
+
+    @functools.cached_property
+    def items_id(self) -> str:
+        """The same for the same questions and answers, in whatever file, order or rows."""
+        scored = [
+            *(text[1:] for text in self.documents),
+            *((x.prompts, x.answers, x.label, x.score) for x in self.items),
+        ]
+        return digest_of(sorted(map(json.dumps, scored)))[:12]
+
+    def _protocol_id(self, shots: int) -> str:
+        task = self.task
+        keys = {"description", "before_answer", "values"} | ({"between_shots"} if shots or task.description else set())
+        keys |= {"stop", "max_tokens", "ignore", "ignore_case"} if task.generates else set()
+        drawn = [[shot.solved for own in self.drawn[shots, seed] for shot in own] for seed in self._seeds(shots)]
+        return digest_of([task.model_dump(include=keys), drawn, self.protocol.stride if task.text else None])[:12]
 
     def _records(self, model: LanguageModel, shots: int, seed: int, out: str) -> tuple[str, list[Record]]:
         task, context, drawn = self.task, model.config.context, self.drawn[shots, seed]
@@ -213,6 +236,7 @@ class Evaluation:
         task, seeds = self.task, self._seeds(shots)
         estimates = {name: estimate(METRICS[task.kind][name], by_seed) for name in task.measured}
         used, cut = (np.array([[r.get(key, 0) for r in records] for records in by_seed]) for key in ("shots", "cut"))
+        tied = [[task.kind == "choices" and winners(r["logprobs"]).max() < 1 for r in records] for records in by_seed]
         return Result(
             model=model.stored.name,
             step=model.stored.step,
@@ -233,8 +257,13 @@ class Evaluation:
             stride=self._stride(model),
             dtype=model.backend.precision,
             saved=list(folders),
+            ties=int(np.any(tied, 0).sum()),
+            unreachable=self._unreachable(model),
+            items_id=self.items_id,
+            protocol_id=self._protocol_id(shots),
         )
 
     def run(self, model: LanguageModel, out: str) -> list[Result]:
         """A result for each number of shots. Only what `out` does not hold yet is computed."""
+        self.check(model)
         return [self._result(model, shots, out) for shots in self.shots]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scaling.errors import InputError
 from scaling.evaluate.rows import Row
 from scaling.evaluate.task import Task
-from scaling.evaluate.templates import Template
+from scaling.evaluate.templates import Template, is_template
 from scaling.units import fold
 
 
@@ -18,6 +18,7 @@ class Item(NamedTuple):
     answers: list[str]  # the choices; or, without a label, the answers that count as right
     label: int | None
     score: float | None = None  # in a task with `values`, where the label is the nearest choice
+    description: str = ""  # the task's, filled in from this row
 
     @property
     def solved(self) -> tuple[str, str]:
@@ -84,6 +85,15 @@ def _find_score(given: str, values: Sequence[float], where: str) -> float:
     return scores[0]
 
 
+def _description(task: Task, row: Row) -> str:
+    if not is_template(task.description):  # prose may hold single braces
+        return task.description
+    try:
+        return Template.of(task.description).text(row.fields, row.where)
+    except ValueError as error:
+        raise InputError(f"the description of the task {task.name}: {error}") from None
+
+
 def to_item(task: Task, row: Row, labelled: bool = True) -> Item:
     prompt, where, label, score = Template.of(task.prompt or ""), row.where, None, None
     choices = _fill(task.choices, row)
@@ -106,7 +116,8 @@ def to_item(task: Task, row: Row, labelled: bool = True) -> Item:
     cleaned = {text: clean(task, text, where) for text in {*prompts, *answers}}
     if not answers or not all(cleaned[answer].strip() for answer in answers):
         raise InputError(f"{where}: an answer is empty")
-    return Item(row.number, [cleaned[text] for text in prompts], [cleaned[text] for text in answers], label, score)
+    prompts, answers = ([cleaned[text] for text in texts] for texts in (prompts, answers))
+    return Item(row.number, prompts, answers, label, score, _description(task, row))
 
 
 def _join_lines(template: Template, starts: str, rows: Iterable[Row]) -> Iterator[tuple[Row, str]]:

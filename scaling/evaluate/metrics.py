@@ -11,6 +11,7 @@ import numpy as np
 
 Record = dict[str, Any]
 Counts = Sequence[float] | np.ndarray
+_TIE = 1e-6  # of a log-probability, which is about what float32 keeps
 _HAN_AND_KANA = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces
 
 
@@ -47,10 +48,21 @@ def _never(record: Record) -> Counts:
     return 0, 1
 
 
+def winners(scores: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Each choice's share of first place. Those that tie, to within rounding, share it, whatever their order."""
+    best = np.asarray(scores) >= (top := max(scores)) - _TIE * abs(top)
+    return best / best.sum()
+
+
+def _accuracy(record: Record, by_length: bool = False) -> Counts:
+    lengths = [len(answer) for answer in record["answers"]] if by_length else 1
+    return winners(np.divide(record["logprobs"], lengths))[record["label"]], 1
+
+
 def _confusion(record: Record, guessing: bool = False) -> np.ndarray:
     """Rows are the true class, and columns the predicted one."""
     each = np.eye(len(record["answers"]))
-    return np.outer(each[record["label"]], each.mean(0) if guessing else each[np.argmax(record["logprobs"])])
+    return np.outer(each[record["label"]], each.mean(0) if guessing else winners(record["logprobs"]))
 
 
 def _f1(confusion: np.ndarray) -> float:
@@ -128,10 +140,8 @@ def _pearson(sums: np.ndarray) -> float:
 _LOGPROB = Metric(lambda r: (r["logprobs"][_right(r)], 1), lambda r: (_uniform(r), 1), always=True)
 METRICS: dict[str, dict[str, Metric]] = {
     "choices": {
-        "acc": Metric(lambda r: (np.argmax(r["logprobs"]) == r["label"], 1), _one_in),
-        "acc_norm": Metric(
-            lambda r: (np.argmax(np.divide(r["logprobs"], [len(a) for a in r["answers"]])) == r["label"], 1), _one_in
-        ),
+        "acc": Metric(_accuracy, _one_in),
+        "acc_norm": Metric(functools.partial(_accuracy, by_length=True), _one_in),
         "f1": Metric(_confusion, functools.partial(_confusion, guessing=True), _f1),
         "mcc": Metric(_confusion, functools.partial(_confusion, guessing=True), _matthews),
         "logprob": _LOGPROB,

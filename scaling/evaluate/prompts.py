@@ -58,7 +58,7 @@ class Prompt(NamedTuple):
 
 
 def text_pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
-    description = task.description + (task.between_shots if task.description[-1:].strip() else "")
+    description = item.description + (task.between_shots if item.description[-1:].strip() else "")
     lead = description + "".join(task.before_answer.join(shot.solved) + task.between_shots for shot in shots)
     return [
         (lead + prompt, task.before_answer + answer) for prompt, answer in zip(item.prompts, item.answers, strict=True)
@@ -76,7 +76,7 @@ def fit_prompts(
 
     def fit(item: Item, given: Sequence[Item], spans: list[Span]) -> Prompt:
         def without(dropped: int) -> list[Span]:
-            return vocabulary.spans(text_pairs(task, item, given[dropped:]), as_harness=False)
+            return vocabulary.spans(text_pairs(task, item, given[dropped:]), False, task.before_answer)
 
         if excess(spans) > 0 and given:
             dropped = bisect.bisect_left(range(len(given)), True, lo=1, key=lambda n: excess(without(n)) <= 0)
@@ -93,5 +93,5 @@ def fit_prompts(
         return Prompt([text for text, _ in text_pairs(task, item, given)], spans, len(given), cut)
 
     pairs = [pair for item, given in zip(items, shots, strict=True) for pair in text_pairs(task, item, given)]
-    whole = iter(vocabulary.spans(pairs, as_harness=False))
+    whole = iter(vocabulary.spans(pairs, False, task.before_answer))
     return [fit(item, given, [next(whole) for _ in item.answers]) for item, given in zip(items, shots, strict=True)]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from scaling import storage, tables
+from scaling.data.numbered import missing_parts
 from scaling.errors import InputError
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import Template, field_name
@@ -33,15 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 def _text_rows(path: str) -> Iterator[Row]:
-    with storage.open_file(path, compression="infer") as file:
-        data = file.read(tables.MAX_BYTES + 1)
-    if len(data) > tables.MAX_BYTES:
-        raise InputError(f"{path} is too large: the limit is {tables.MAX_BYTES // 2**20} MiB")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8; save it as UTF-8") from None
+    text = tables.decoded(path, tables.read_whole(path))
     if "\0" in text or not text.strip():
         raise InputError(f"{path} " + ("holds a NUL byte, so it is not UTF-8 text" if text.strip() else "is empty"))
     yield Row(path, 1, {"text": re.sub("\r\n?", "\n", text)})
@@ -75,7 +68,10 @@ class Dataset:
         if not storage.exists(place):
             raise InputError(f"the data {place} of the task {task.name} does not exist")
         inner = [storage.join(place, name) for name in (task.name, task.data.folder) if name]
-        place = next(filter(storage.is_folder, inner), place)
+        if own := next(filter(storage.is_folder, inner), None):
+            if files := cls(task, place, False)._files(task.split):
+                raise InputError(f"both {files[0]} and the folder {own} could be the data of {task.name}; name the one")
+            place = own
         is_tfds = storage.is_folder(place) and "dataset_info.json" in storage.names_in(place)
         return cls(
             task, place, is_tfds and any(".array_record" in n or ".tfrecord" in n for n in storage.names_in(place))
@@ -84,11 +80,15 @@ class Dataset:
     def _files(self, split: str) -> list[str]:
         if not storage.is_folder(self.place):
             return [self.place] if split == self.task.split else []
-        pattern = re.compile(rf"{re.escape(split)}(-\d+-of-\d+)?((\.\w+){{1,2}})", re.IGNORECASE)
+        pattern = re.compile(rf"{re.escape(split)}(-\d+-of-\d+(?:-[0-9a-f]+)?)?((\.\w+){{1,2}})", re.IGNORECASE)
         found = [match for name in storage.names_in(self.place) if (match := pattern.fullmatch(name))]
         if len({(bool(match[1]), match[2]) for match in found}) > 1:
             raise InputError(
                 f"{self.place}: {' and '.join(match[0] for match in found[:3])} each hold {split}; keep one"
+            )
+        for absent in missing_parts(self.place, [match[0] for match in found]):
+            raise InputError(
+                f"{self.place} lacks {absent}. Fetch the rest or, to score only this part, name it {split}"
             )
         return [storage.join(self.place, match[0]) for match in found]
 

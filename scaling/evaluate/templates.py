@@ -4,15 +4,23 @@ import datetime
 import functools
 import numbers
 import re
-from collections.abc import Generator, Mapping
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 import jinja2.sandbox
 
 from scaling.errors import InputError
 from scaling.units import fold
+
+MAX_STEPS = 100_000
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def as_text(value: Any) -> str:
@@ -23,9 +31,46 @@ def as_text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-_JINJA = jinja2.sandbox.ImmutableSandboxedEnvironment(
-    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text
-)
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Counts the turns of loops, the calls and the size of products, so that filling in a template always ends soon."""
+
+    intercepted_binops = frozenset(["*", "**"])
+    work = threading.local()
+
+    def spend(self, steps: float = 1) -> None:
+        self.work.steps += steps
+        if self.work.steps > MAX_STEPS:
+            raise ValueError(f"it takes more than the limit of {MAX_STEPS:,} steps for one row")
+
+    def counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self.spend()
+            yield item
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        self.spend()
+        result = super().call(context, function, *arguments, **named)
+        self.spend(len(result) / 100 if isinstance(result, Sized) else 0)
+        return result
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            self.spend(abs(right) * (left.bit_length() if isinstance(left, int) else 0))
+        elif isinstance(left, int) and isinstance(right, int):
+            self.spend((left.bit_length() + right.bit_length()) / 100)
+        else:
+            self.spend(sum(max(0, len(a) * b) / 100 for a, b in ((left, right), (right, left)) if isinstance(a, Sized)))
+        return super().call_binop(context, operator, left, right)
+
+    def parse_counting(self, source: str) -> jinja2.nodes.Template:
+        tree = self.parse(source)
+        for loop in list(tree.find_all(jinja2.nodes.For)):
+            loop.iter = jinja2.nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
+        return tree.set_environment(self)  # type: ignore[return-value]
+
+
+_JINJA = _Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text, optimized=False)
+_JINJA.filters["_counted"] = _JINJA.counted
 _ONE_EXPRESSION = re.compile(r"\{\{(?!-)((?:(?!\}\}).)*)\}\}", re.DOTALL)
 
 
@@ -37,15 +82,17 @@ def field_name(name: str) -> str:
 
 class Template:
     def __init__(self, source: str) -> None:
-        self.source = source
+        self.source, _JINJA.work.steps = source, 0
         try:
             variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(source))
             expression = _ONE_EXPRESSION.fullmatch(source)
             # A lone expression keeps its value, which may be a list.
             self._run = (
-                _JINJA.compile_expression(expression[1], False) if expression else _JINJA.from_string(source).render
+                _JINJA.compile_expression(expression[1], False)
+                if expression
+                else _JINJA.from_string(_JINJA.parse_counting(source)).render
             )
-        except jinja2.TemplateSyntaxError as error:
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise ValueError(f"the template {source!r:.60} is malformed: {error}") from None
         self._variables = {variable: field_name(variable) for variable in variables}
         self.fields = set(self._variables.values())
@@ -65,6 +112,7 @@ class Template:
         if self._only_field and isinstance(value := row.get(self._only_field), str):  # the commonest case by far
             return [value]
         try:
+            _JINJA.work.steps = 0
             value = self._run({variable: row[field] for variable, field in self._variables.items() if field in row})
             return [as_text(part) for part in (value if isinstance(value, list | tuple | Generator) else [value])]
         except Exception as error:  # an expression can raise anything

@@ -18,7 +18,7 @@ from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import Strategy, distribution, logprobs_of, sample
 from scaling.inference.scoring import check_numbers, gather_states
-from scaling.inference.text import Vocabulary
+from scaling.inference.text import Vocabulary, Written
 from scaling.mesh import constrain
 from scaling.model import Cache, Model, Params
 
@@ -44,6 +44,7 @@ class _Beam(NamedTuple):
     logprob: float
     parent: int  # the beam that it grew from at the last step
     finish: Finish | None
+    written: Written
 
 
 class Search:
@@ -52,17 +53,19 @@ class Search:
     def __init__(self, number: int, prompt: np.ndarray, context: int, strategy: Strategy, vocabulary: Vocabulary):
         self.number, self.prompt, self._strategy, self._vocabulary = number, prompt, strategy, vocabulary
         self.limit = min(strategy.max_tokens, context + 1 - len(prompt))
-        self.live: list[_Beam] = [_Beam([], 0.0, 0, None)]
+        self.live: list[_Beam] = [_Beam([], 0.0, 0, None, vocabulary.nothing_after(prompt))]
         self._finished: list[_Beam] = []
 
-    def _finish(self, tokens: list[int]) -> Finish | None:
+    def _stop_in(self, text: str) -> int | None:
+        """Where the first stop string starts."""
+        start = 0 if self._strategy.stop_at_first_spaces else len(text) - len(text.lstrip(" "))
+        return min((place for stop in self._strategy.stop if (place := text.find(stop, start)) >= 0), default=None)
+
+    def _finish(self, tokens: list[int], written: Written) -> Finish | None:
         if tokens[-1] in self._vocabulary.ends:
             return "end"
-        if stops := self._strategy.stop:
-            recent = 4 * max(map(len, stops))  # a token has at least one byte
-            text = self._vocabulary.text_after([*self.prompt[-8:], *tokens[:-recent][-8:]], tokens[-recent:])
-            if any(stop in text for stop in stops):
-                return "stop"
+        if self._stop_in(written.text) is not None:
+            return "stop"
         if len(tokens) == self.limit:
             return "max_tokens" if self.limit == self._strategy.max_tokens else "context"
         return None
@@ -78,8 +81,10 @@ class Search:
             parent, option = divmod(int(place), totals.shape[1])
             if len(self.live) == width or totals[parent, option] == -np.inf:
                 break
-            grown = [*parents[parent].tokens, int(tokens[parent, option])]
-            beam = _Beam(grown, float(totals[parent, option]), parent, self._finish(grown))
+            grown, written = [*parents[parent].tokens, int(tokens[parent, option])], parents[parent].written
+            if grown[-1] not in self._vocabulary.ends:
+                written = self._vocabulary.extend(written, grown[-1])
+            beam = _Beam(grown, float(totals[parent, option]), parent, self._finish(grown, written), written)
             if beam.finish is None:
                 self.live.append(beam)
             elif rank < width:
@@ -95,10 +100,10 @@ class Search:
 
     def result(self) -> Generation:
         beam = (self.live or self._finished)[0]
-        text = self._vocabulary.text_after(self.prompt, beam.tokens[:-1] if beam.finish == "end" else beam.tokens)
-        end = min((text.index(stop) for stop in self._strategy.stop if stop in text), default=len(text))
+        text = beam.written.text
+        end = self._stop_in(text)
         if beam.finish is None:  # hold back half a character, and what may turn into a stop string
-            text, stops = text.rstrip("\ufffd"), self._strategy.stop
+            text, stops = beam.written.settled + beam.written.unsettled.rstrip("\ufffd"), self._strategy.stop
             end = len(text) - max((n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
         return Generation(text[:end], beam.tokens, beam.logprob, beam.finish)
 

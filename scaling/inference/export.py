@@ -22,6 +22,7 @@ from scaling.model import Model
 VERSION = 1
 _SHARD_BYTES = 4e9
 _STARTED = "scaling_export.json"
+_APPLIED = ("add_prefix_space", "add_bos_token", "add_eos_token", "legacy", "tokenizer_file")
 
 
 def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
@@ -50,18 +51,22 @@ def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
 def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
     vocabulary, tokenizer = stored.vocabulary, stored.vocabulary.tokenizer
     definition = _tokenizer_json(tokenizer) if isinstance(tokenizer, SentencePiece) else json.loads(tokenizer.content)
-    if not vocabulary.opening:
+    if not (vocabulary.opening or stored.declared):
         definition["post_processor"] = None  # or `transformers` would add a token that the model never had
     names = JsonTokenizer(json.dumps(definition).encode()).name
-    settings = {
+    settings = tokenizer.settings if isinstance(tokenizer, JsonTokenizer) else {}
+    # tokenizer.json has what these say already, and a class of `transformers` would apply them once more.
+    settings = {key: value for key, value in settings.items() if key not in _APPLIED} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": stored.config.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": tokenizer.special_as_text,
     }
-    if vocabulary.ends:
-        settings |= {"bos_token": names(vocabulary.start), "eos_token": names(vocabulary.ends[0])}
+    if vocabulary.ends and not stored.declared:
+        settings |= {"bos_token": names(vocabulary.start)}
+    if vocabulary.ends and not settings.get("eos_token"):
+        settings = {"bos_token": names(vocabulary.start)} | settings | {"eos_token": names(vocabulary.ends[0])}
     return {"tokenizer.json": definition | {"truncation": None, "padding": None}, "tokenizer_config.json": settings}
 
 
@@ -94,6 +99,8 @@ def write_model(stored: StoredModel, out: storage.PathLike) -> str:
     is_taken = storage.names_in(out) if storage.is_folder(out) else storage.exists(out)
     if is_taken and not (storage.exists(marker) and storage.read_json(marker) == about):
         raise InputError(f"{out} holds something else; choose a new or empty folder")
+    if storage.exists(storage.join(out, "config.json")):  # whole already, and the user may have edited it since
+        return family.architecture
     storage.write_json(marker, about)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(stored, family), 1):
@@ -107,13 +114,11 @@ def write_model(stored: StoredModel, out: storage.PathLike) -> str:
     special = {"bos_token_id": vocabulary.start, "eos_token_id": list(vocabulary.ends) or None}
     # Our models have no dropout, and GPT's default would switch it on for anyone who trains further.
     dropout = {} if family.transposed else dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    files |= {"generation_config.json": special}
-    files |= {
-        "config.json": config
-        | dropout
-        | special
-        | {"eos_token_id": next(iter(vocabulary.ends), None), "dtype": "float32"}
-    }
+    generation = special | stored.declared.get("generation_config.json", {})
+    if vocabulary.ends and not generation["eos_token_id"]:  # a fine-tune of a model without one has learnt one
+        generation["eos_token_id"] = special["eos_token_id"]
+    tokens = special | {"eos_token_id": next(iter(vocabulary.ends), None)} | stored.declared.get("config.json", {})
+    files |= {"generation_config.json": generation, "config.json": config | dropout | tokens | {"dtype": "float32"}}
     for name, content in files.items():
         storage.write_json(storage.join(out, name), content)
     return family.architecture

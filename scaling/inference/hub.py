@@ -1,6 +1,7 @@
 """Published models, by hub name or from a folder in the hub's format. Only JSON and safetensors files are read."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,8 @@ import safetensors
 
 from scaling import storage
 from scaling.config import ModelConfig
-from scaling.data.tokenizer import JsonTokenizer
+from scaling.data.declared import FILES, optional_json, read_settings
+from scaling.data.tokenizer import JsonTokenizer, read_tokenizer
 from scaling.errors import InputError
 from scaling.inference.formats import Family, from_transformers, places
 from scaling.inference.stored import StoredModel
@@ -22,7 +24,7 @@ from scaling.model import Params
 from scaling.settings import digest_of
 
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
-_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", *FILES[1:])
 _BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|(^|\.)position_ids$")  # constants that older files store
 
 
@@ -38,38 +40,32 @@ def _download(name: str, files: list[str], is_large: bool) -> str:
         raise InputError(f"{name} is no folder here, and the hub does not give it: {cause}") from error
 
 
-def _optional_json(folder: str, name: str) -> dict[str, Any]:
-    path = storage.join(folder, name)
-    found = storage.read_json(path) if storage.exists(path) else {}
-    if not isinstance(found, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return found
-
-
 def _vocabulary(folder: str, theirs: dict[str, Any], config: ModelConfig) -> Vocabulary:
-    settings, path = _optional_json(folder, "tokenizer_config.json"), storage.join(folder, "tokenizer.json")
-    content = storage.read_bytes(path)
-    try:
-        tokenizer = JsonTokenizer(content, special_as_text=bool(settings.get("split_special_tokens")))
-    except Exception as error:  # `tokenizers` raises the base class
-        raise InputError(f"{path} is damaged: {error}") from error
+    settings, path = read_settings(folder), storage.join(folder, "tokenizer.json")
+    tokenizer = read_tokenizer(path, settings, special_as_text=bool(settings.get("split_special_tokens")))
+    assert isinstance(tokenizer, JsonTokenizer)
     if tokenizer.vocab > config.vocab:
         raise InputError(f"{path} has {tokenizer.vocab} tokens, but the model has only {config.vocab}")
-    names = [settings.get(key) for key in ("bos_token", "eos_token")]
-    bos, eos = (tokenizer.token(name["content"] if isinstance(name, dict) else name or "") for name in names)
-    ends = _optional_json(folder, "generation_config.json").get("eos_token_id", theirs.get("eos_token_id"))
+    bos, eos = tokenizer.declared("bos_token"), tokenizer.declared("eos_token")
+    ends = optional_json(folder, "generation_config.json").get("eos_token_id", theirs.get("eos_token_id"))
     ends = [token for token in (*(ends if isinstance(ends, list) else [ends]), eos) if token in range(config.vocab)]
     # GPT-1 has no special token; a line end stands between the paragraphs of its corpus.
-    starts = [token for token in (bos, eos, *ends, tokenizer.separator, tokenizer.token("\n</w>")) if token is not None]
-    if (start := next((token for token in starts if token >= 0), None)) is None:
+    starts = [
+        token
+        for token in (bos, eos, *ends, *map(tokenizer.token, [*tokenizer.usual_ends, "\n</w>"]))
+        if token is not None
+    ]
+    if not starts:
         raise InputError(f"{folder} names no bos_token or eos_token, which a text's first token is scored after")
-    return Vocabulary(tokenizer, start, tuple(dict.fromkeys(ends)), tuple(tokenizer.opening))
+    return Vocabulary(tokenizer, starts[0], tuple(dict.fromkeys(ends)), tuple(tokenizer.opening))
 
 
 def _weight_files(folder: str) -> list[str]:
+    if storage.exists(storage.join(folder, "adapter_config.json")):
+        raise InputError(f"{folder} holds an adapter, which would be ignored: merge it into the weights first")
     if storage.exists(storage.join(folder, _WEIGHTS)):
         return [storage.join(folder, _WEIGHTS)]
-    if not (shards := set(_optional_json(folder, _INDEX).get("weight_map", {}).values())):
+    if not (shards := set(optional_json(folder, _INDEX).get("weight_map", {}).values())):
         raise InputError(f"{folder} has no {_WEIGHTS}. Pickled weights (.bin, .pt) are never read: convert them first")
     if missing := sorted(shards - set(storage.names_in(folder))):
         raise InputError(f"{folder} lacks {missing[0]}, which {_INDEX} lists")
@@ -92,6 +88,8 @@ def _read_weights(paths: list[str], family: Family, config: ModelConfig, like: A
     origin = storage.parent(paths[0])
     files = [_open_weights(path) for path in paths]
     stored = {name.removeprefix(family.prefix): (file, name) for file in files for name in file.keys()}  # noqa: SIM118
+    if len(stored) < sum(len(file.keys()) for file in files):
+        raise InputError(f"{origin}: the weights hold two versions of a tensor; save the model again in a new folder")
 
     def read(name: str) -> np.ndarray:
         if (found := stored.get(name.removeprefix(family.prefix))) is None:
@@ -132,4 +130,10 @@ def open_published(name: str) -> StoredModel:
     # A snapshot is named after its commit, which is the same on every machine that fetches it.
     weights = [os.path.basename(folder)] if from_hub else [(path, storage.stamp(path)) for path in paths]
     digest = digest_of([*map(storage.sha256, settings), *weights])
-    return StoredModel(name, config, vocabulary, digest, lambda like: _read_weights(paths, family, config, like))
+    tokens = {key: theirs[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in theirs}
+    declared = {
+        "config.json": tokens,
+        "generation_config.json": optional_json(folder, "generation_config.json") or tokens,
+    }
+    read = functools.partial(_read_weights, paths, family, config)
+    return StoredModel(name, config, vocabulary, digest, read, declared=declared)

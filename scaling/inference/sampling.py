@@ -22,6 +22,7 @@ class Strategy(Settings):
     beams: Annotated[Count, pydantic.Field(le=256)] = 1
     length_penalty: Annotated[float, pydantic.Field(allow_inf_nan=False, ge=-10, le=10)] = 1.0
     stop: Annotated[tuple[Annotated[str, pydantic.Field(min_length=1)], ...], OneOrMany] = ()
+    stop_at_first_spaces: bool = True  # False where those only part a prompt from its answer
     seed: Seed = 0
 
     @property

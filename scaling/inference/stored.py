@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scaling import hosts, provenance, storage
 from scaling.config import ModelConfig
-from scaling.data.tokenizer import JsonTokenizer, SentencePiece, load_tokenizer
+from scaling.data.tokenizer import saved_tokenizer
 from scaling.errors import InputError
 from scaling.inference.text import Vocabulary
 from scaling.mesh import Abstract
@@ -27,6 +27,7 @@ class StoredModel:
     read: Callable[[Abstract], Params]  # the float32 parameters, with the given shardings
     step: int | None = None
     optimizer: str | None = None  # that pretrained it, if it is a run of ours
+    declared: dict[str, Record] = field(default_factory=dict)  # by file: a published model's settings, for its export
 
 
 def kept_steps(run: RunFolder) -> dict[int, str]:
@@ -48,7 +49,9 @@ def _weights(
         try:
             return checkpoint.restore(run, name, {"params": like})["params"]
         except Exception as error:  # Orbax and TensorStore have no error class for damage
-            raise InputError(f"the checkpoint {name} of {run.path} does not open: {error!s:.300}") from error
+            raise InputError(
+                f"the checkpoint {name} of {run.path} does not open ({error!s:.300}). {run.start_again}"
+            ) from error
 
     checksums = storage.read_json(run.file("checkpoints", f"{name}.json"))
     return digest_of([description, vocabulary.tokenizer.digest, checksums]), read
@@ -67,13 +70,13 @@ def open_run(run: RunFolder, step: int | None) -> StoredModel:
     code, name = provenance.code_digests(), steps[step]
     if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
         log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
-    vocabulary = Vocabulary.of_run(load_tokenizer(run.path))
+    vocabulary = Vocabulary.of_run(saved_tokenizer(run.path))
     return StoredModel(
         spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step, spec.optimizer.name
     )
 
 
-def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary) -> Record:
+def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary, declared: dict[str, Record]) -> Record:
     """What `open_tuned` needs besides the tokenizer's file and the weights."""
     tokenizer = vocabulary.tokenizer
     return {
@@ -81,6 +84,8 @@ def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary) -> Re
         "config": config.model_dump(mode="json"),
         "tokenizer": {"file": tokenizer.file_name, "special_as_text": tokenizer.special_as_text},
         "vocabulary": {"start": vocabulary.start, "ends": list(vocabulary.ends), "opening": list(vocabulary.opening)},
+        "answers_apart": vocabulary.answers_apart,
+        "declared": declared,
     }
 
 
@@ -88,7 +93,7 @@ def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
     """The model of a fine-tune's folder: that of its selected trial, unless one is named."""
     if not storage.exists(folder.file(TUNING)):
         raise InputError(f"{folder.path} is not a fine-tune's folder: it has no {TUNING}")
-    description = storage.read_versioned(folder.file(TUNING), VERSION)
+    description = storage.read_versioned(folder.file(TUNING), VERSION, ("model", "task"), folder.start_again)
     if trial is None:
         if (result := folder.result()) is None:
             raise InputError(f"the fine-tune in {folder.path} is not finished; run its command again")
@@ -99,8 +104,11 @@ def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
     path, special = folder.file(model["tokenizer"]["file"]), model["vocabulary"]
     if storage.sha256(path) != description["digests"]["tokenizer"]:
         raise InputError(f"{path} is not the tokenizer that the model was tuned with")
-    content, as_text = storage.read_bytes(path), model["tokenizer"]["special_as_text"]
-    tokenizer = JsonTokenizer(content, as_text) if path.endswith(".json") else SentencePiece(content)
-    vocabulary = Vocabulary(tokenizer, special["start"], tuple(special["ends"]), tuple(special["opening"]))
+    tokenizer, apart = (
+        saved_tokenizer(folder.path, model["tokenizer"]["special_as_text"]),
+        model.get("answers_apart", False),
+    )
+    vocabulary = Vocabulary(tokenizer, special["start"], tuple(special["ends"]), tuple(special["opening"]), apart)
     config, (_, name) = validate(ModelConfig, model["config"], folder.file(TUNING)), max(kept_steps(run).items())
-    return StoredModel(model["name"], config, vocabulary, *_weights(run, name, description, vocabulary))
+    weights = _weights(run, name, description, vocabulary)
+    return StoredModel(model["name"], config, vocabulary, *weights, declared=model.get("declared", {}))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,27 @@ from scaling.errors import InputError
 from scaling.inference.prefixes import shared_length
 from scaling.inference.scoring import Span
 
+_LOOKED_BACK = 8  # tokens
+_HALF = "\ufffd"  # what a part of a character decodes to
+
+
+def before_generating(prompt: str, joint: str) -> str:
+    """What a model is given to continue. It writes the last spaces itself, as part of the next word's token."""
+    return (prompt + joint).rstrip(" ")
+
+
+class Written(NamedTuple):
+    """New text, decoded a token at a time."""
+
+    before: tuple[int, ...]  # the last tokens of whole characters: some tokenizers drop a text's first space
+    settled: str = ""
+    waiting: tuple[int, ...] = ()  # tokens that end in the middle of a character
+    unsettled: str = ""  # their text, which ends in replacement characters
+
+    @property
+    def text(self) -> str:
+        return self.settled + self.unsettled
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -17,6 +39,7 @@ class Vocabulary:
     start: int  # stands in for an empty context
     ends: tuple[int, ...]  # end a generation
     opening: tuple[int, ...] = ()  # precede every text
+    answers_apart: bool = False  # a fine-tune never saw a token across the join of a prompt and its answer
 
     @classmethod
     def of_run(cls, tokenizer: Tokenizer) -> "Vocabulary":
@@ -48,16 +71,18 @@ class Vocabulary:
         opening = np.array(self.opening or [self.start], np.int32)
         return [Span(np.concatenate([opening, tokens]), len(opening)) for tokens in self._encode(texts)]
 
-    def spans(self, pairs: Sequence[tuple[str, str]], as_harness: bool) -> list[Span]:
+    def spans(self, pairs: Sequence[tuple[str, str]], as_harness: bool, joint: str = "") -> list[Span]:
         """Tokenizes each context with its continuation. The context's trailing whitespace counts as continuation.
 
         If a token lies across the join, it is scored. lm-evaluation-harness instead scores the tokens past the
         context's own count, and so part of the continuation only; `as_harness` does that wherever it leaves any.
+        Each continuation starts with `joint`, which is no part of an answer.
         """
-        contexts = self._encode([context.rstrip() for context, _ in pairs])
-        spans = []
-        for pair, context, whole in zip(pairs, contexts, self._encode(list(map("".join, pairs))), strict=True):
-            start = shared_length(context, whole)
+        texts = [before_generating(text, joint) if self.answers_apart else text.rstrip() for text, _ in pairs]
+        spans, wholes = [], self._encode(list(map("".join, pairs)))
+        for pair, text, context, whole in zip(pairs, texts, self._encode(texts), wholes, strict=True):
+            if (start := shared_length(context, whole)) < len(context) and self.answers_apart:
+                whole, start = np.concatenate([context, *self._encode(["".join(pair)[len(text) :]])]), len(context)
             if start == len(whole):
                 raise InputError(f"the continuation {pair[1]!r:.60} after {pair[0][-40:]!r} has no token to score")
             if as_harness and len(whole) > len(context):
@@ -66,8 +91,15 @@ class Vocabulary:
             spans.append(Span(tokens, max(1, start + len(tokens) - len(whole))))
         return spans
 
-    def text_after(self, before: Sequence[int] | np.ndarray, tokens: Sequence[int]) -> str:
-        """Decodes after the last tokens before, since some tokenizers drop a text's first space."""
-        lead = [int(token) for token in before[-8:]]
-        old, whole = self.tokenizer.decode(lead), self.tokenizer.decode([*lead, *tokens])
-        return whole[len(old) :] if whole.startswith(old) else self.tokenizer.decode(tokens)
+    def nothing_after(self, prompt: np.ndarray) -> Written:
+        """Looks back to the start of a character, since a decoder garbles all the bytes that follow half of one."""
+        ends = (tuple(prompt[-count:].tolist()) for count in range(_LOOKED_BACK, _LOOKED_BACK + 4))
+        return Written(next((end for end in ends if not self.tokenizer.decode(end).startswith(_HALF)), ()))
+
+    def extend(self, written: Written, token: int) -> Written:
+        before, tokens = written.before, (*written.waiting, token)
+        old, whole = self.tokenizer.decode(before), self.tokenizer.decode([*before, *tokens])
+        new = whole[len(old) :] if whole.startswith(old) else self.tokenizer.decode(tokens)
+        if new.endswith(_HALF):
+            return Written(before, written.settled, tokens, new)
+        return Written(tokens if new.strip() else (*before, *tokens), written.settled + new)

@@ -13,6 +13,7 @@ from scaling import storage
 from scaling.errors import InputError
 from scaling.laws import columns
 from scaling.laws.columns import Column
+from scaling.laws.consistency import check_flops
 from scaling.tables import SUMMARIES, Table, is_missing, read_table
 from scaling.units import fold
 
@@ -22,9 +23,9 @@ FLOP_COUNTS = ("exact", "6nd")
 _SIZES = ("params", "tokens", "flops")
 _LOSSES = ("loss", "perplexity", "bits_per_byte", "train_loss")
 _FINISHED = {"done", "finished", "complete", "completed", "success", "succeeded", "successful", "ok", "converged"}
-_FAILED = {"failed", "diverged", "crashed", "killed", "oom"}  # these count in any column
+_FAILED = {"failed", "diverged", "crashed", "killed", "oom"}  # these count in any column of notes
 _UNFINISHED = _FAILED | {"fail", "error", "pending", "running", "queued", "stopped", "cancelled", "canceled"}
-_UNFINISHED |= {"preempted", "timeout", "aborted", "incomplete"}
+_UNFINISHED |= {"preempted", "timeout", "aborted", "incomplete", "stale"}
 _GROUPS = {"dataset", "corpus", "data", "tokenizer", "experiment", "variant", "optimizer", "condition", "architecture"}
 _TOKENIZERS = {"tokenizer", "tokeniser", "vocab", "vocab_size", "vocab size", "vocabulary"}
 
@@ -103,9 +104,18 @@ class _Reader:
                 )
 
 
+def _in_folder(folder: str) -> Source:
+    """A study's runs are read from their records, since its results.csv is only as new as its last report."""
+    if not storage.exists(storage.join(folder, "study.json")):
+        return storage.join(folder, "results.csv")
+    from scaling.study.table import current_runs
+
+    return current_runs(folder)
+
+
 def _open(source: Source, mapping: Mapping[str, str]) -> Table:
     if not isinstance(source, pd.DataFrame) and storage.is_folder(source):
-        source = storage.join(source, "results.csv")
+        source = _in_folder(storage.absolute(source))
     headers = {fold(header) for header in mapping.values()}
     return read_table(source, lambda header: fold(header) in headers or columns.is_known(header))
 
@@ -113,7 +123,7 @@ def _open(source: Source, mapping: Mapping[str, str]) -> Table:
 def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs:
     mapping = columns.canonical(reading.mapping)
     table = _open(source, mapping)
-    unwanted, unfinished = _set_aside(table, mapping, reading.where)
+    unwanted, unfinished = _set_aside(table, mapping, reading)
     left_out = pd.concat([unwanted, unfinished]).sort_index()
     reader = _Reader(table, mapping, table.cells.index.difference(left_out.index))
     frame = pd.DataFrame(index=reader.rows)
@@ -138,6 +148,8 @@ def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs
             frame["seed"] = table.labels(seed.header, frame.index)
     for _, group in frame.groupby("variant") if reading.by else [(None, frame)]:
         _refuse_mixtures(table, group)
+        if reading.flops is None:
+            check_flops(table, group, reader.origins)
 
     names = pd.Series([f"row {row}" for row in table.cells.index], index=table.cells.index, dtype=object)
     if label := columns.find(table, "run", mapping):
@@ -209,7 +221,7 @@ def _read_unique_tokens(reader: _Reader, frame: pd.DataFrame, required: bool) ->
         frame["unique_tokens"] = frame["tokens"] / frame["unique_tokens"]
 
 
-def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str]) -> tuple[pd.Series, pd.Series]:
+def _set_aside(table: Table, mapping: Mapping[str, str], reading: Reading) -> tuple[pd.Series, pd.Series]:
     """The rows that the user did not ask for, then the unfinished runs, with the reason for each."""
     words = table.cells.map(lambda cell: fold(cell).rstrip("."))
     reasons: dict[int, str] = {}
@@ -218,19 +230,25 @@ def _set_aside(table: Table, mapping: Mapping[str, str], where: Mapping[str, str
         for row in rows.index[rows]:
             reasons.setdefault(row, reason)
 
-    for header, wanted in where.items():
+    for header, wanted in reading.where.items():
         own = words[columns.named(table, header)]
         as_number = pd.to_numeric(own, errors="coerce") == pd.to_numeric(fold(wanted), errors="coerce")
         matches = (own == fold(wanted)) | as_number
         if not matches.any():
             raise InputError(f"{table.name}: no row has {header} = {wanted!r}; it has {', '.join(own.unique()[:20])}")
         mark(~matches, f"its {header} is not {wanted}")
-    mark(words.iloc[:, 0].isin(SUMMARIES), "it sums up other rows")
+    # A variant may be called `mean` or `failed`. Its name says nothing about a row.
+    naming = {*_GROUPS, *map(fold, [reading.by, *reading.where])}
+    first, label = words.iloc[:, 0], columns.find(table, "run", mapping)
+    mark(
+        first.isin(SUMMARIES) & ~(first.duplicated(keep=False) & (fold(first.name) in naming)), "it sums up other rows"
+    )
     unwanted = list(reasons)
     for header in words:
         if fold(header) in _FAILED:
             mark(~words[header].map(is_missing) & ~words[header].isin({"0", "0.0", "false", "no", "n"}), fold(header))
-        for word in _FAILED.intersection(words[header]):
+        is_name = fold(header) in naming or "." in header or (label and header == label.header)
+        for word in () if is_name else _FAILED.intersection(words[header]):
             mark(words[header] == word, word)
     if status := columns.find(table, "status", mapping):
         for row, word in words[status.header].items():

@@ -30,6 +30,7 @@ class Findings:
     scores: Scores | None = None
     rules: str | None = None
     remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def attempt(self, key: str, runs: pd.DataFrame, law: str | None) -> Fit | None:
         try:
@@ -59,12 +60,14 @@ class Findings:
             "repeated": self.repeated.to_dict() if self.repeated else None,
             "rules": self.rules,
             "refusals": self.refusals,
+            "warnings": self.warnings,
             **self.extra,
         }
 
     def to_text(self) -> str:
         law = self.law
         parts = [
+            "\n".join(self.warnings),
             self.rules and self.rules.strip(),
             self.ablation and summary.describe_ablation(self.ablation),
             "\n".join(self.remarks),

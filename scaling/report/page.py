@@ -13,6 +13,7 @@ from scaling.errors import InputError
 from scaling.laws import Ablation, Allocation, Fit, summary
 from scaling.laws.runs import Reading, Source, read_runs
 from scaling.laws.selection import is_isoflop_sweep
+from scaling.outputs import Outputs
 from scaling.provenance import describe_software, software
 from scaling.report import figures, score_figures, sweep_figures
 from scaling.report.findings import FITS_VERSION, Findings, of_sweep
@@ -20,7 +21,6 @@ from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
 from scaling.report.sweep import Sweep
 from scaling.settings import digest_of
-from scaling.tables import write_csv
 from scaling.units import format_count, number
 
 FIGURES = (  # in the page's order
@@ -28,6 +28,7 @@ FIGURES = (  # in the page's order
     *("curves", "isoflop", "perplexity", "frontier", "kaplan", "contours", "law", "grid", "residuals"),
     *("scores", "gap", "shots", "companions", "positions", "tasks"),
 )
+_PAGES = ("fits.json", "report.html")
 _MAX_ROWS_SHOWN = 2000
 _COUNTS = ("params", "params_nonembed", "params_with_head", "tokens", "unique_tokens", "batch_tokens", "trained_tokens")
 _NOT_SHOWN = ("params_with_head", "flops_6nd", "trunk")  # they stay in results.csv
@@ -44,20 +45,20 @@ def write_report(
     positions: Mapping[str, Sequence[float | None]] | None = None,
     tokenizers: pd.DataFrame | None = None,
     rules: str | None = None,
+    warnings: Sequence[str] = (),
 ) -> str:
     """Writes a study's report from its results table, and returns the answer in a few lines.
 
     `tasks` is tasks.csv, and `positions` each model's loss along the context. `rules` is the answer of a tuning study,
-    whose runs are mistuned on purpose, and so get no law.
+    whose runs are mistuned on purpose, and so get no law. `warnings` come before all else.
     """
     sweep = Sweep(runs)
     findings = of_sweep(sweep) if len(runs) and rules is None else Findings(rules=rules)
+    findings.warnings = list(warnings)
     sizes = dict(zip(runs["run"], runs["params"], strict=True)) if len(runs) else {}
     if tasks is not None and len(tasks):
         findings.scores = _scores_of(sweep, tasks)
         sizes |= findings.scores.models.set_index("model")["params"].to_dict()
-    if tokenizers is not None:
-        write_csv(storage.join(out, "tokenizers.csv"), tokenizers)
     # Losses a token, as in training curves, compare only under one tokenizer.
     alike = sweep if sweep.loss_is_nats else sweep.baseline
     others = set(runs["run"]) - set(alike.runs["run"]) if len(runs) else set()
@@ -73,9 +74,10 @@ def write_report(
 
 def _scores_of(sweep: Sweep, tasks: pd.DataFrame) -> Scores:
     """The study's runs get their compute and a loss that compares. Only the baseline's lie on the ladder."""
-    frame = read_scores(tasks).frame
+    scores = read_scores(tasks)
     if sweep.runs.empty:
-        return Scores(frame)
+        return scores
+    frame = scores.frame
     own = sweep.finished.drop_duplicates("run").set_index("run").reindex(frame["model"]).set_axis(frame.index)
     own = own.where(frame["step"] == frame.groupby("model")["step"].transform("max"))
     frame = frame.assign(
@@ -83,7 +85,7 @@ def _scores_of(sweep: Sweep, tasks: pd.DataFrame) -> Scores:
         loss=own["loss"].fillna(frame["loss"]) if sweep.loss_is_nats else own["loss"],
         note=own["variant"].where(own["variant"] != sweep.variants[0]).fillna(frame["note"]),
     )
-    return Scores(frame, sweep.loss_is_nats)
+    return Scores(frame, sweep.loss_is_nats, scores.caveats)
 
 
 def _of_ablation(ablation: Ablation | None) -> list[Plot | None]:
@@ -178,23 +180,12 @@ def _files_of(names: Iterable[str]) -> set[str]:
     return {f"figures/{name}.{suffix}" for name in names for suffix in ("pdf", "svg", "png", "csv")}
 
 
-def _make_room(out: str, drawn: Iterable[str]) -> None:
-    """Removes an earlier report's other figures, which must not pass for this one's. Users' own files stay."""
-    if storage.exists(out) and not storage.is_folder(out):
-        raise InputError(f"{out} is a file; the report needs a folder")
-    present = {*storage.names_in(out), *(f"figures/{name}" for name in storage.names_in(storage.join(out, "figures")))}
-    earlier: Any = {}
+def _outputs(out: str) -> Outputs:
+    """A report from up to 0.3.0 left no record of its files, but its fits.json names them."""
     with contextlib.suppress(InputError):
-        earlier = storage.read_versioned(storage.join(out, "fits.json"), FITS_VERSION)
-    pages = {"fits.json", "report.html"}
-    is_ours = "refusals" in earlier or "study.json" in present
-    ours, wanted = pages | _files_of(earlier.get("figures", FIGURES)) if is_ours else set(), pages | _files_of(drawn)
-    if foreign := (present & wanted) - ours:
-        raise InputError(
-            f"the report would replace {storage.join(out, min(foreign))}; move it, or choose another folder"
-        )
-    for name in (present & ours) - wanted:
-        storage.remove(storage.join(out, name))
+        earlier = storage.read_versioned(storage.join(out, "fits.json"), FITS_VERSION, ["refusals"])
+        return Outputs(out, {*_PAGES, *_files_of(earlier.get("figures", FIGURES))})
+    return Outputs(out, _PAGES if storage.exists(storage.join(out, "study.json")) else ())
 
 
 def _origin(table: pd.DataFrame) -> dict[str, str]:
@@ -210,12 +201,11 @@ def write_page(
     provenance: Mapping[str, str],
     tokenizers: pd.DataFrame | None = None,
 ) -> None:
-    folder = storage.join(out, "figures")
     drawn = {plot.name: plot for plot in sorted(filter(None, plots), key=lambda plot: FIGURES.index(plot.name))}
-    _make_room(out, drawn)
-    # First, since it says which files are the report's.
-    storage.write_json(storage.join(out, "fits.json"), findings.to_dict() | {"figures": list(drawn)})
-    shown = [(plot, base64.b64encode(plot.save(folder)).decode()) for plot in drawn.values()]
+    outputs = _outputs(out)
+    outputs.check([*_PAGES, *sorted(_files_of(drawn))])
+    files = {f"figures/{name}.{suffix}": content for name in drawn for suffix, content in drawn[name].render().items()}
+    shown = [(plot, base64.b64encode(files[f"figures/{name}.svg"]).decode()) for name, plot in drawn.items()]
     hidden = [*_NOT_SHOWN, *["unique_tokens"] * ("repeats" not in drawn)]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("scaling.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -231,4 +221,8 @@ def write_page(
         provenance={**provenance, "Report written by": describe_software(software())},
         say=summary,
     )
-    storage.write_bytes(storage.join(out, "report.html"), page.encode())
+    files |= {
+        "fits.json": storage.json_bytes(findings.to_dict() | {"figures": list(drawn)}),
+        "report.html": page.encode(),
+    }
+    outputs.write(files, remove=sorted(_files_of(FIGURES)))  # an earlier report's figure must not pass for this one's

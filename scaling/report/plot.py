@@ -21,8 +21,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from scaling import storage
-from scaling.tables import write_csv
+from scaling.tables import csv_bytes
 from scaling.units import format_count, number
 
 LAW_COLOUR, MARK_COLOUR, FAINT = "#1f5fa8", "#c8401e", "0.68"
@@ -175,8 +174,8 @@ class Plot:
     def numbers(self) -> pd.DataFrame:
         return pd.concat(self._series)
 
-    def save(self, folder: str) -> bytes:
-        """Writes the figure in each format, and its numbers. Returns the SVG."""
+    def render(self) -> dict[str, bytes]:
+        """The figure in each format, and its numbers, by their files' endings."""
         for axes in self.figure.axes:
             for axis in (axes.xaxis, axes.yaxis):
                 if axis.get_scale() == "log" and not isinstance(axis.get_major_locator(), ticker.FixedLocator):
@@ -184,9 +183,9 @@ class Plot:
         # Once: a figure that kept its engine would be drawn twice a file.
         ConstrainedLayoutEngine().execute(self.figure)
         self.figure.set_layout_engine(None)
+        files = {"csv": csv_bytes(self.numbers)}
         for suffix, metadata in _FORMATS.items():
             buffer = io.BytesIO()
             self.figure.savefig(buffer, format=suffix, metadata=metadata)
-            storage.write_bytes(storage.join(folder, f"{self.name}.{suffix}"), buffer.getvalue())
-        write_csv(storage.join(folder, f"{self.name}.csv"), self.numbers)
-        return buffer.getvalue()
+            files[suffix] = buffer.getvalue()
+        return files

@@ -3,17 +3,20 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from scaling.caveats import describe_caveats, happened
 from scaling.errors import InputError
 from scaling.laws import columns
 from scaling.laws.forecast import Z
 from scaling.laws.runs import Source
 from scaling.laws.selection import clusters
+from scaling.report.item_sets import by_item_set
 from scaling.tables import SUMMARIES, Table, is_missing, read_table
 from scaling.units import fold, format_count, number
 
@@ -59,10 +62,14 @@ def read_scores(source: Source) -> "Scores":
     rows = order[~sums & ~words[found["value"].header].map(is_missing)].sort_values(kind="stable").index
     if rows.empty:
         raise InputError(f"{table.name} has no score in its column {found['value'].header!r}")
-    frame = pd.DataFrame(np.nan, index=rows, columns=list(columns.SCORE_NAMES)).assign(metric="score", note="")
+    frame = pd.DataFrame(np.nan, index=rows, columns=list(columns.SCORE_NAMES)).assign(
+        metric="score", note="", **dict.fromkeys(columns.SCORED_ON, "")
+    )
     for name, column in found.items():
-        if name == "note":
-            frame[name] = table.cells[column.header].map(lambda cell: "" if is_missing(cell) else str(cell).strip())
+        if name == "note" or name in columns.SCORED_ON:
+            frame[name] = table.cells[column.header].map(
+                lambda cell: "" if is_missing(cell) else str(cell).strip().removesuffix(".0")
+            )
         elif name in _TEXTS:
             frame[name] = table.labels(column.header, rows)
         else:
@@ -81,7 +88,7 @@ def read_scores(source: Source) -> "Scores":
     else:
         frame["setting"] = np.where(frame["shots"] > 0, "few-shot", "zero-shot")
     frame = frame.fillna({"step": -1, "flops": 6 * frame["params"] * frame["tokens"]}).drop_duplicates()
-    keys = [*MODEL, "task", "metric", "setting", "shots"]
+    keys = [*MODEL, "task", "metric", "setting", "shots", *columns.SCORED_ON]
     for _, twins in frame[frame.duplicated(keys, keep=False)].groupby(keys, dropna=False, sort=False):
         raise InputError(
             f"{table.name}: rows {twins.index[0]} and {twins.index[1]} give different scores for the same model, task, "
@@ -92,7 +99,9 @@ def read_scores(source: Source) -> "Scores":
             raise table.error(
                 sizes.idxmax(), found["params"].header, f"{model} has another size in row {sizes.idxmin()}"
             )
-    return Scores(frame)
+    if not happened(frame).any():
+        raise InputError(f"{table.name} has no score: in each row, none of the shots fit the context")
+    return Scores(by_item_set(frame[happened(frame)]), caveats=list(describe_caveats(frame)))
 
 
 def _mean(rows: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, int]:
@@ -121,6 +130,7 @@ def score_text(value: float, stderr: float) -> str:
 class Scores:
     frame: pd.DataFrame
     loss_is_nats: bool = True
+    caveats: Sequence[str] = ()
 
     @cached_property
     def models(self) -> pd.DataFrame:
@@ -180,14 +190,15 @@ class Scores:
     def subjects(rows: pd.DataFrame, key: str = "setting") -> dict[str, pd.DataFrame]:
         """What gets a panel, by its title: each of a few tasks, or the mean of the many that share a metric."""
         tasks = {str(task): own for task, own in rows.groupby("task", sort=False)}
-        if len(tasks) > _MAX_APART:
-            metrics = Counter(own["metric"].iloc[0] for own in tasks.values())
+        rows = rows[rows["is_fullest"]]  # a task counts once in a mean
+        if rows["task"].nunique() > _MAX_APART:
+            metrics = Counter(rows.groupby("task", sort=False)["metric"].first())
             for metric, _ in metrics.most_common():
                 if not lower_is_better(metric):
                     means, count = _mean(rows[rows["metric"] == metric], [*MODEL, key])
                     if count > 1:
                         return {f"Mean of {count} tasks": means}
-        return dict(list(tasks.items())[:_MAX_APART])
+        return dict(sorted(tasks.items(), key=lambda item: not item[1]["is_fullest"].any())[:_MAX_APART])
 
     def _ends(self, rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The rows of the smallest and of the largest model on the ladder."""
@@ -213,7 +224,7 @@ class Scores:
             small, large = self._ends(rows)
             if not small.empty:
                 lines.append(f"{title}: {_describe_gap(small.iloc[0], large.iloc[0])}")
-        return lines
+        return [*lines, *self.caveats]
 
     def rows(self) -> list[list[str]]:
         """A header, then each model's last main scores, with a column for each setting and count of shots."""
@@ -221,6 +232,8 @@ class Scores:
         shots = rows["shots"].fillna(-1)
         rows["order"] = rows["setting"].map(SETTINGS.index) * 1e9 + shots
         rows["text"] = list(map(score_text, rows["value"], rows["stderr"]))
+        fewer = rows["shots_used"] < rows["shots"]
+        rows["text"] = rows["text"].mask(fewer, rows["text"] + rows["shots_used"].map(" ({:.2g} fit)".format))
         counted = (rows["setting"] == "few-shot") & (shots > 0)
         rows["column"] = rows["setting"].mask(counted, shots.map("{:g}-shot".format))
         if shots[counted].nunique() > 6:  # each task has its own counts

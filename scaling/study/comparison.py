@@ -77,6 +77,11 @@ class Unit(Settings):
         return digest_of(self.model_dump(mode="json", exclude_defaults=True, exclude=left_out))[:12]
 
     @property
+    def is_generated(self) -> bool:
+        """Whether its task's data is made from the study's own corpus."""
+        return self.task == CONTINUATION.model_copy(update={"split": self.task.split})
+
+    @property
     def title(self) -> str:
         model = self.published.model if self.published else self.candidates[0]
         if len(self.candidates) > 1:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from scaling import storage
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
 
@@ -38,11 +37,12 @@ def _pieces(store: TokenStore, held_out: str, tokens: int) -> Iterator[tuple[str
                     yield passage, ending
 
 
-def write_continuation(folder: str, store: TokenStore, held_out: str, tokens: int) -> None:
+def continuation_files(store: TokenStore, held_out: str, tokens: int) -> dict[str, bytes]:
+    """The content of each split's file, by its name."""
     pieces = list(itertools.islice(_pieces(store, held_out, tokens - 1), _MOST_ITEMS))
     if len(pieces) < 50:
         raise InputError(f"the held-out text gives only {len(pieces)} items of the task `continuation`, which needs 50")
-    chance, edge = random.Random(0), round(len(pieces) * _VALIDATION_SHARE)
+    chance, edge, files = random.Random(0), round(len(pieces) * _VALIDATION_SHARE), {}
     for split, part in (("validation", pieces[:edge]), ("train", pieces[edge:])):
         chance.shuffle(part)
         rows = []
@@ -52,4 +52,5 @@ def write_continuation(folder: str, store: TokenStore, held_out: str, tokens: in
                 label = chance.randrange(2)
                 first, second = (wrong, right) if label else (right, wrong)
                 rows.append(json.dumps({"passage": passage, "first": first, "second": second, "label": label}) + "\n")
-        storage.write_bytes(storage.join(folder, f"{split}.jsonl"), "".join(rows).encode())
+        files[f"{split}.jsonl"] = "".join(rows).encode()
+    return files

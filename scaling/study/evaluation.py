@@ -1,5 +1,7 @@
 """Tasks on one model, on every kept step of a run, or on every finished run of a study."""
 
+import functools
+import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -7,8 +9,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from scaling import hosts, storage, tables
+from scaling import hosts, storage
 from scaling.backend import use_compilation_cache
+from scaling.caveats import describe_caveats
 from scaling.errors import InputError
 from scaling.evaluate import Evaluation, Protocol, Result, load_task
 from scaling.inference import LanguageModel, open_model
@@ -17,9 +20,10 @@ from scaling.inference.stored import kept_steps
 from scaling.records import RunFolder
 from scaling.settings import validate
 from scaling.storage import PathLike
-from scaling.study.folder import StudyFolder
+from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import distinct
-from scaling.study.table import run_table, save_evaluated, score_rows, task_table
+from scaling.study.scores import all_scores, record_old_table, save_evaluated, score_rows, table_outputs, write_table
+from scaling.study.table import run_table
 
 log = logging.getLogger(__name__)
 Step = int | Literal["all"] | None
@@ -49,16 +53,21 @@ def score_table(results: Sequence[Result]) -> pd.DataFrame:
     return pd.DataFrame([row for result in results for row in score_rows(result)])
 
 
-def _write_scores(out: str, results: Sequence[Result], of_study: bool) -> None:
-    """A study's table keeps its other scores."""
-    table = score_table(results)
-    if of_study and storage.exists(storage.join(out, "study.json")):
-        folder = StudyFolder(out)
-        for result in results:
-            save_evaluated(folder, result)
-        plan = folder.read()
-        table = task_table(folder, plan, run_table(folder, plan.runs))
-    tables.write_csv(storage.join(out, "tasks.csv"), table)
+def _check_out(folder: StudyFolder) -> None:
+    table_outputs(folder)
+    if folder.is_study():
+        folder.read()
+
+
+def _write_scores(folder: StudyFolder, results: Sequence[Result], weights: str, path: str | None) -> None:
+    record_old_table(folder)
+    for result in results:
+        save_evaluated(folder, result, weights, bool(path) and storage.is_inside(path or "", folder.file("runs")))
+
+
+def _write_table(folder: StudyFolder) -> None:
+    plan = folder.read() if folder.is_study() else Plan("", [])
+    write_table(folder, all_scores(folder, plan, run_table(folder, plan.runs)))
 
 
 def evaluate(
@@ -74,8 +83,8 @@ def evaluate(
 ) -> list[Result]:
     """`model` is a loaded model, anything that `load` opens, or a study's folder. `protocol` is as in `Protocol`.
 
-    The items are saved under `out`, with the scores in tasks.csv. `out` defaults to a study's own folder; for other
-    models the items go to the user's cache, so that a run's folder is never written to.
+    The items are saved under `out`, and the scores join those in its tasks.csv. `out` defaults to a study's own
+    folder; for other models the items go to the user's cache, and never into a run's folder.
     """
     hosts.connect()
     use_compilation_cache()
@@ -98,21 +107,32 @@ def evaluate(
     if isinstance(model, LanguageModel):
         if (step, dtype, mesh) != (None, None, None):
             raise InputError("a loaded model has its step, dtype and mesh already; give them to `load`")
-        models = [model]
+        models: list[tuple[str | None, LanguageModel]] = [(None, model)]
     else:
         paths = [os.fspath(model)]
         if storage.exists(storage.join(model, "study.json")):
             study = StudyFolder(storage.absolute(model))
             paths, out = hosts.from_leader(lambda: _finished_runs(study)), out or model
         models = [
-            LanguageModel(open_model(path, at), dtype or "float32", mesh) for path in paths for at in _steps(path, step)
+            (storage.absolute(path), LanguageModel(open_model(path, at), dtype or "float32", mesh))
+            for path in paths
+            for at in _steps(path, step)
         ]
-    saved = storage.join(storage.absolute(out) if out else storage.cache_folder(), "evaluations")
+    for (_, each), evaluation in itertools.product(models, evaluations):
+        evaluation.check(each)
+    folder = StudyFolder(storage.absolute(out)) if out else None
+    if folder:
+        hosts.from_leader(lambda: _check_out(folder))
+    saved = storage.join(folder.path if folder else storage.cache_folder(), "evaluations")
     results = []
     while models:
-        current = models.pop(0)  # so that one model's weights are freed before the next one's are read
-        results += [result for evaluation in evaluations for result in evaluation.run(current, saved)]
-    if out:
-        of_study = not isinstance(model, LanguageModel) and storage.absolute(out) == storage.absolute(model)
-        hosts.from_leader(lambda: _write_scores(storage.absolute(out), results, of_study))
+        path, current = models.pop(0)  # so that one model's weights are freed before the next one's are read
+        found = [result for evaluation in evaluations for result in evaluation.run(current, saved)]
+        if folder:
+            hosts.from_leader(functools.partial(_write_scores, folder, found, current.stored.digest, path))
+        results += found
+    if folder:
+        hosts.from_leader(lambda: _write_table(folder))
+    for caveat in describe_caveats(score_table(results)):
+        log.warning("%s", caveat)
     return results

@@ -1,6 +1,7 @@
 """A study's output folder, which is its only state."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,13 +9,13 @@ from typing import NamedTuple
 from scaling import storage
 from scaling.config import DataConfig, RunSpec
 from scaling.errors import InputError
-from scaling.records import RunFolder
-from scaling.settings import validate
+from scaling.records import Record, RunFolder
+from scaling.settings import digest_of, validate
 from scaling.study.comparison import Unit
 from scaling.study.plan import PlannedRun
 
 VERSION = 1
-_RECORD = "study.json"
+_RECORD, UNIT_RECORD = "study.json", "unit.json"
 
 
 class Plan(NamedTuple):
@@ -53,11 +54,34 @@ class StudyFolder:
     def tuned(self, unit_id: str) -> RunFolder:
         return RunFolder(self.file("scores", unit_id, "model"))
 
+    def is_study(self) -> bool:
+        return storage.exists(self.file(_RECORD))
+
+    def started_units(self) -> list[str]:
+        return [name for name in storage.names_in(self.file("scores")) if re.fullmatch("[0-9a-f]{12}", name)]
+
+    def unit_record(self, unit_id: str) -> Record | None:
+        """The `unit`'s settings and the digests of its `inputs`. None if it has not started."""
+        place = self.unit(unit_id)
+        return place.read(UNIT_RECORD, ("unit", "inputs"), place.start_again)
+
+    def digest_of_runs(self, run_ids: Sequence[str]) -> str:
+        """Changes when one of them is trained anew on other tokens, or by other code."""
+        return digest_of([self.run(run).description() for run in run_ids])
+
+    def evaluated(self) -> dict[str, Record]:
+        """The records of `scaling eval`, by their paths."""
+        names = [name for name in storage.names_in(self.file("scores", "evaluated")) if not name.startswith(".")]
+        remedy = "Remove it, and run its `scaling eval` again, which finds the items' saved results."
+        paths = (self.file("scores", "evaluated", name) for name in names)
+        return {path: storage.read_versioned(path, VERSION, ("run", "rows"), remedy) for path in paths}
+
     def read(self) -> Plan:
         """The study that was last started here."""
-        if not storage.exists(path := self.file(_RECORD)):
+        if not self.is_study():
             raise InputError(f"{self.path} is not a study's output folder: it has no {_RECORD}")
-        record = storage.read_versioned(path, VERSION)
+        remedy = "Remove it, and run the study's `scaling sweep` again, which keeps the finished runs."
+        record = storage.read_versioned(path := self.file(_RECORD), VERSION, ("title", "runs"), remedy)
         runs = [
             PlannedRun(
                 validate(RunSpec, run["spec"], path), run["budget"], run.get("labels", {}), run.get("branched", False)
@@ -67,26 +91,32 @@ class StudyFolder:
         units = [validate(Unit, unit, path) for unit in record.get("units", ())]
         return Plan(record["title"], runs, units, tuple(record.get("tuned", ())))
 
-    def reserve(self, plan: Plan) -> None:
-        """Marks a new folder as this study's, and refuses one that holds anything else."""
+    def check(self, plan: Plan) -> None:
+        """Refuses a folder that holds anything but this study."""
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise InputError(f"{self.path} is a file; the output needs a folder")
-        if not storage.exists(self.file(_RECORD)):
+        started = {*storage.names_in(self.file("runs")), *self.started_units()}
+        if started & plan.ids:
+            return
+        if not self.is_study():
             if found := [name for name in storage.names_in(self.path) if name != ".DS_Store"]:
                 raise InputError(
                     f"{self.path} holds something else ({', '.join(found[:3])}); choose a new or empty folder"
                 )
-            self.write(plan)
             return
         earlier = self.read()
-        started = earlier.ids & {*storage.names_in(self.file("runs")), *storage.names_in(self.file("scores"))}
-        if started and not started & plan.ids and (earlier.runs or earlier.title != plan.title):
+        if started and not earlier.ids & plan.ids and (earlier.runs or earlier.title != plan.title):
             firsts = [each.runs[0].spec for each in (earlier, plan) if each.runs]
             changed = ", ".join(_differences(*firsts)) or "the sizes" if len(firsts) == 2 else "the models"
             raise InputError(
                 f"{self.path} holds the study {earlier.title!r}, which has no run in common with this one "
                 f"({changed} changed); choose another folder"
             )
+
+    def reserve(self, plan: Plan) -> None:
+        """Marks a new folder as this study's."""
+        if not self.is_study():
+            self.write(plan)
 
     def write(self, plan: Plan) -> None:
         runs = [

@@ -23,6 +23,7 @@ from scaling.study.repeats import Pools, too_long
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_REMEDY = "Remove it, and the forecast is made again from the same runs."
 
 
 def _beyond_the_edge(planner: Planner, curve: Sequence[PlannedRun], folder: StudyFolder) -> ModelConfig | None:
@@ -37,7 +38,7 @@ def _beyond_the_edge(planner: Planner, curve: Sequence[PlannedRun], folder: Stud
 
 
 def bracketing(
-    planners: Sequence[Planner], folder: StudyFolder, pools: Pools, settle: Callable[[Sequence[PlannedRun]], None]
+    planners: Sequence[Planner], folder: StudyFolder, pools: Pools, settle: Callable[[Sequence[PlannedRun]], object]
 ) -> list[PlannedRun]:
     """`settle` deals with stale runs, before their losses are believed."""
     added: list[PlannedRun] = []
@@ -94,7 +95,7 @@ def forecast_targets(
                 except InputError as error:
                     log.warning("No forecast for %.3g FLOPs: %s", budget, error)
                     continue
-            made = storage.read_versioned(path, VERSION)
+            made = storage.read_versioned(path, VERSION, ("model", "loss", "low", "high"), _REMEDY)
             model = validate(ModelConfig, made["model"], path)
             run = planner.runs_of(model, budget / flops_per_token(model), None)[0]
             if too_long([run], pools):

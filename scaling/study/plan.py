@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -105,9 +105,10 @@ class _Rules(pydantic.RootModel[dict[Tunable, Rule]]):
 class Planner:
     """The runs of one variant."""
 
-    def __init__(self, study: Study, base: str, labels: Labels) -> None:
+    def __init__(self, study: Study, base: str, labels: Labels, moved: Mapping[str, DataConfig]) -> None:
         self.study, self.labels = study, labels
-        self.data = study.data.stored(self._vocab(base))
+        data = study.data.stored(self._vocab(base))
+        self.data = moved.get(data.digest(), data)
         self._is_tuning = bool(labels) and "variant" not in labels
         self._rules: dict[Tunable, Rule] = {}
         for path in (storage.resolve(name, base) for name in study.train.rules):
@@ -236,11 +237,12 @@ def _validation_text(data: DataConfig) -> Any:
     return data.validation.get(data.main_validation) or (data.sources, data.held_out_bytes)
 
 
-def planners(study: Study, base: str) -> list[Planner]:
+def planners(study: Study, base: str, moved: Mapping[str, DataConfig] | None = None) -> list[Planner]:
+    """`moved` has, by the digest of data settings, those that stand in for them: the same files' earlier paths."""
     if not (study.budgets or study.tokens):
         return []
-    found = [Planner(variant, base, labels) for variant, labels in unfold(study)]
-    if any(_validation_text(planner.data) != _validation_text(found[0].data) for planner in found):
+    found = [Planner(variant, base, labels, moved or {}) for variant, labels in unfold(study)]
+    if not moved and any(_validation_text(planner.data) != _validation_text(found[0].data) for planner in found):
         raise InputError(
             "the variants would be scored on different text, so their losses would not compare: "
             "give them all the same `data.validation`"

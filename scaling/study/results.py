@@ -1,17 +1,22 @@
 """Gathers a study's records into results.csv, tasks.csv and the report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
 from scaling import storage, tables
+from scaling.caveats import describe_caveats, happened
+from scaling.outputs import Outputs
 from scaling.provenance import describe_software
 from scaling.records import Record
 from scaling.report import write_report
 from scaling.settings import digest_of
+from scaling.study.corpora import describe_leaks
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import RULES
-from scaling.study.table import run_table, task_table, tokenizer_table
+from scaling.study.scores import all_scores, record_old_table, write_table
+from scaling.study.staleness import some
+from scaling.study.table import run_table, stores_of, tokenizer_table
 from scaling.study.tuning import fit_rules
 
 
@@ -31,20 +36,34 @@ def _provenance(folder: StudyFolder, plan: Plan, results: Sequence[Record]) -> d
     return {name: text for name, text in facts.items() if text}
 
 
+def _warnings(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> Iterator[str]:
+    """What changes the meaning of the numbers below it."""
+    yield from describe_leaks(stores_of(folder, plan.runs).values())
+    if stale := list(runs["run"][runs["status"] == "stale"].unique()):
+        yield f"Left out, as trained on an earlier corpus: {some(stale)}. `--stale redo` trains them again."
+    started = filter(None, (folder.run(run.id).description() for run in plan.runs))
+    if (versions := len({digest_of(found["code"]) for found in started})) > 1:
+        yield f"These runs were trained by {versions} versions of the code, so their losses may not compare."
+    if others := [
+        name for name in storage.names_in(folder.file("runs")) if name not in plan.ids and folder.run(name).has_ended()
+    ]:
+        yield f"The folder also holds finished runs that this study does not name, which are left out: {some(others)}."
+
+
 def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
     """Writes the tables, fits.json, the figures and report.html. Gives the runs, the scores and the answer in words."""
     plan = folder.read()
     runs = run_table(folder, plan.runs)
-    tasks = task_table(folder, plan, runs)
-    tables.write_csv(folder.file("results.csv"), runs)
-    if len(tasks):
-        tables.write_csv(folder.file("tasks.csv"), tasks)
-    elif storage.exists(folder.file("scores")):  # without records behind it, a table is the only copy of its scores
-        storage.remove(folder.file("tasks.csv"))
-    rules = None
+    record_old_table(folder)
+    scores = all_scores(folder, plan, runs)
+    tasks = write_table(folder, scores)
+    files, rules = {"results.csv": tables.csv_bytes(runs)}, None
+    tokenizers = tokenizer_table(folder, plan.runs) if plan.runs else None
+    files |= {} if tokenizers is None else {"tokenizers.csv": tables.csv_bytes(tokenizers)}
     if plan.tuned:
         rules, content = fit_rules(runs, plan.tuned)
-        storage.write_bytes(folder.file(RULES), content.encode()) if content else storage.remove(folder.file(RULES))
+        files |= {RULES: content.encode()} if content else {}
+    Outputs(folder.path, [*files, RULES]).write(files, remove=[RULES] if plan.tuned else [])
     curves = {
         run.id: pd.DataFrame(metrics, columns=["step", "tokens", "loss"])
         for run in plan.runs
@@ -58,6 +77,7 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         if run.id in scored and "validation" in results.get(run.id, ())
     }
     units = {unit.title: result for unit in plan.units if (result := folder.unit(unit.id).result())}
+    missing = [f"No score for {title}: {result['reason']}." for title, result in units.items() if "reason" in result]
     summary = write_report(
         folder.path,
         title=plan.title,
@@ -66,8 +86,12 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         provenance=_provenance(folder, plan, [*results.values(), *units.values()]),
         tasks=tasks if len(tasks) else None,
         positions=positions,
-        tokenizers=tokenizer_table(folder, plan.runs) if plan.runs else None,
+        tokenizers=tokenizers,
         rules=rules,
+        warnings=[
+            *_warnings(folder, plan, runs),
+            *missing,
+            *describe_caveats(scores[~happened(scores)] if len(scores) else scores),
+        ],
     )
-    missing = [f"No score for {title}: {result['reason']}." for title, result in units.items() if "reason" in result]
-    return runs, tasks, "\n".join([summary, *missing])
+    return runs, tasks, summary

@@ -14,17 +14,15 @@ from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.rows import Dataset
 from scaling.inference import LanguageModel, open_model
 from scaling.records import Record
-from scaling.settings import digest_of
 from scaling.study.comparison import Unit
-from scaling.study.folder import StudyFolder
-from scaling.study.table import score_rows
+from scaling.study.folder import UNIT_RECORD, StudyFolder
+from scaling.study.scores import score_rows
 from scaling.train.loop import Diverged
 from scaling.tune.tuning import finetune
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-RECORD = "unit.json"
 
 
 def _rows_digest(dataset: Dataset, fine_tuned: bool) -> str:
@@ -54,11 +52,12 @@ class Inputs:
         return self._tasks[key]
 
     def digests(self, unit: Unit) -> dict[str, str]:
-        runs = [self.folder.run(run).description() for run in unit.candidates]
         code = provenance.code_digests(provenance.FINETUNING if unit.finetune else provenance.SCORING)
         return code | {
             f"the data of {unit.task.name}": self.task(unit)[1],
-            "the model": self._published(unit.model_path) if unit.published else digest_of(runs),
+            "the model": self._published(unit.model_path)
+            if unit.published
+            else self.folder.digest_of_runs(unit.candidates),
         }
 
 
@@ -77,7 +76,7 @@ def _carry_out(unit: Unit, inputs: Inputs, execution: Execution) -> Record:
 
     def start() -> tuple[int, str | None]:
         about = {"version": VERSION, "unit": unit.model_dump(mode="json"), "inputs": inputs.digests(unit)}
-        storage.create(place.file(RECORD), storage.json_bytes(about))
+        storage.create(place.file(UNIT_RECORD), storage.json_bytes(about))
         return place.claim(), folder.best_run(unit)
 
     claim, run = hosts.from_leader(start)
@@ -120,7 +119,7 @@ def run_units(inputs: Inputs, units: Sequence[Unit], execution: Execution) -> No
             place.report_failure(error)
             raise
         main = [row for row in result.get("rows", ()) if row["metric"] == result["rows"][0]["metric"]]
-        scores = ", ".join(f"{row['value']:.4g}" for row in main)
+        scores = ", ".join(f"{row['value']:.4g}" if row["shots_used"] or not row["shots"] else "none" for row in main)
         log.info(
             "[%d/%d] %s: %s",
             number,

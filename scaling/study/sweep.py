@@ -2,36 +2,28 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, get_args
 
 from scaling import provenance, storage
-from scaling.config import DataConfig
 from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
-from scaling.records import RunFolder
 from scaling.study import follow_ups
 from scaling.study.comparison import Unit
+from scaling.study.corpora import describe_leak, find_corpora
 from scaling.study.definition import Study
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import PlannedRun, distinct, planners, runs_of
 from scaling.study.repeats import Pools, check_repeats
-from scaling.study.units import plan_units, write_generated_task
+from scaling.study.staleness import SetAside, Stale, choice, find_stale, some
+from scaling.study.units import generated_task, plan_units
 
 if TYPE_CHECKING:
     from scaling.study.scoring import Inputs
 
 log = logging.getLogger(__name__)
-
-Stale = Literal["stop", "keep", "redo"]
-_CHOICE = "Run again with `--stale redo` to {redo}, or with `--stale keep` to {keep}."
-Digests = Mapping[str, str]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 @dataclass
@@ -40,60 +32,20 @@ class Sweep:
     base: str  # where the study's relative paths start
     folder: StudyFolder
     stale: Stale = "stop"
+    only: Collection[str] = ()  # the ids of the runs and units to do; by default, all
 
     def __post_init__(self) -> None:
+        if self.stale not in get_args(Stale):
+            raise InputError(f"`stale` is stop, keep or redo, not {self.stale!r}")
         self._planners = planners(self.study, self.base)
-        self._planned, self._has_task = runs_of(self._planners), False
+        self._planned, self._set_aside = runs_of(self._planners), SetAside(self.folder)
         self.plan = self._plan(self._planned)  # `prepare` adds the runs that the results so far call for
 
     def _plan(self, runs: Sequence[PlannedRun]) -> Plan:
         return Plan(self.study.title, runs, plan_units(self.study, self.base, runs), tuple(self.study.tune))
 
-    def _store(self, preparation: Preparation) -> TokenStore:
-        path = self.folder.tokens(preparation.data)
-        if not TokenStore.exists(path):
-            preparation.build(path)
-        store = TokenStore.open(path)
-        changed = preparation.changed_since(store)
-        if not changed or self.stale == "keep":
-            return store
-        runs = (run for run in self._planned if run.spec.data == preparation.data)
-        if self.stale == "stop" and any(self.folder.run(run.id).description() for run in runs):
-            choice = _CHOICE.format(redo="tokenize and train again", keep="go on with the old tokens")
-            raise InputError(
-                f"the corpus has changed since runs in {self.folder.path} were trained: {_some(changed)}. {choice}"
-            )
-        preparation.build(path)
-        return TokenStore.open(path)
-
-    def _settle(self, kind: str, work: Sequence[tuple[RunFolder, Digests, Digests]]) -> None:
-        """`work` has a folder, what its content was made from, and what it would be made from now."""
-        changes = {
-            folder: {name for name in before.keys() | now.keys() if before.get(name) != now.get(name)}
-            for folder, before, now in work
-            if before != now
-        }
-        if changes and self.stale == "stop":
-            changed = _some(sorted(set().union(*changes.values())))
-            choice = _CHOICE.format(redo="do them again", keep="use them as they are")
-            raise InputError(f"{len(changes)} {kind} in {self.folder.path} predate a change to {changed}. {choice}")
-        for folder in changes if self.stale == "redo" else []:
-            folder.discard()
-
-    def _settle_runs(self, runs: Sequence[PlannedRun], store: Callable[[DataConfig], TokenStore]) -> None:
-        started = [(run, made) for run in runs if (made := self.folder.run(run.id).description())]
-        now = provenance.code_digests()
-        self._settle(
-            "runs",
-            [
-                (
-                    self.folder.run(run.id),
-                    made["code"] | {"the tokens": made["tokens"]},
-                    now | {"the tokens": store(run.spec.data).digest},
-                )
-                for run, made in started
-            ],
-        )
+    def _is_asked_for(self, name: str) -> bool:
+        return not self.only or name in self.only
 
     @functools.cached_property
     def _inputs(self) -> "Inputs":
@@ -101,48 +53,122 @@ class Sweep:
 
         return Inputs(self.folder)
 
+    @functools.cached_property
+    def _corpora(self) -> dict[str, Preparation]:
+        """Refuses all that can be refused without reading the corpus, and changes nothing."""
+        corpora = find_corpora(self._planners, self.base, self.folder)
+        if moved := {key: found.data for key, found in corpora.items() if found.data.digest() != key}:
+            log.info("The corpus has moved, and is the same. Its runs keep their ids, and its first path.")
+            self._planners = planners(self.study, self.base, moved)
+            self._planned = runs_of(self._planners)
+            self.plan = self._plan(self._planned)
+        self.folder.check(self.plan)
+        known = self.plan.ids | self._plan([*self._planned, *self._earlier_follow_ups]).ids
+        if unknown := sorted(set(self.only) - known):
+            raise InputError(f"the study has no run {some(unknown)}; `scaling plan --out DIR` lists the ids")
+        for unit in self.plan.units:
+            if not unit.is_generated:
+                self._inputs.digests(unit)  # refuses faulty data, and a model that does not open
+        return corpora
+
+    @functools.cached_property
+    def _earlier_follow_ups(self) -> list[PlannedRun]:
+        runs = self.folder.read().runs if self.folder.is_study() else ()
+        return [run for run in runs if run.labels.keys() & {"added", "forecast"}]
+
+    def _store(self, preparation: Preparation) -> TokenStore:
+        """A store that replaces another is built beside it, since the command may still be refused."""
+        if not TokenStore.exists(path := self.folder.tokens(preparation.data)):
+            preparation.build(path)
+            return TokenStore.open(path)
+        store = TokenStore.open(path)
+        if changed := self.stale != "keep" and preparation.changed_since(store):
+            cause = f"the corpus has changed since runs in {self.folder.path} were trained: {some(changed)}"
+        else:
+            store.check()
+            if self.stale == "keep" or not (leak := describe_leak(store)):
+                return store
+            cause = f"the runs in {self.folder.path} have tokens from an earlier release, in which {leak}"
+        runs = (run for run in self._planned if run.spec.data == preparation.data)
+        if self.stale == "stop" and any(self.folder.run(run.id).description() for run in runs):
+            raise InputError(f"{cause}. {choice('train again on new tokens', 'go on with the old tokens')}")
+        preparation.build(f"{path}-new")
+        return TokenStore.open(f"{path}-new")
+
+    def _stale_runs(self, runs: Sequence[PlannedRun], stores: dict[str, TokenStore]) -> list[str]:
+        now = provenance.code_digests()
+        work = {
+            run.id: (made["code"] | {"the tokens": made["tokens"]}, now | {"the tokens": store.digest})
+            for run in runs
+            if (store := stores.get(run.spec.data.digest())) and (made := self.folder.run(run.id).description())
+        }
+        return find_stale(self.folder, "runs", work, self.stale)
+
+    def _settle_runs(self, runs: Sequence[PlannedRun]) -> list[str]:
+        """Gives the stale runs that stay, since they were not asked for."""
+        stale = self._stale_runs(runs, self._stores)
+        self._set_aside.runs(list(filter(self._is_asked_for, stale)))
+        return [name for name in stale if not self._is_asked_for(name)]
+
     def _settle_units(self, units: Sequence[Unit]) -> None:
-        from scaling.study import scoring
+        now = {unit.id: self._inputs.digests(unit) for unit in units}
+        work = {name: (about["inputs"], now[name]) for name in now if (about := self.folder.unit_record(name))}
+        self._set_aside.units(list(filter(self._is_asked_for, find_stale(self.folder, "scores", work, self.stale))))
 
-        now = {unit.id: self._inputs.digests(unit) for unit in units}  # this also refuses a task whose data is faulty
-        records = {unit.id: self.folder.unit(unit.id).file(scoring.RECORD) for unit in units}
-        started = {name: storage.read_json(path)["inputs"] for name, path in records.items() if storage.exists(path)}
-        self._settle("scores", [(self.folder.unit(name), before, now[name]) for name, before in started.items()])
+    @functools.cached_property
+    def _stores(self) -> dict[str, TokenStore]:
+        """By the digest of their settings. Whatever they make the command refuse, it refuses before it replaces one."""
+        from scaling.study.scores import record_old_table
 
-    def check_sources(self) -> list[Preparation]:
+        corpora = self.check_sources()
+        stores = {found.data.digest(): self._store(found) for found in corpora.values()}
+        pools = {key: store.train_tokens for key, store in stores.items()}
+        pools |= {key: pools[found.data.digest()] for key, found in corpora.items()}
+        check_repeats(self.study, self.base, self._planned, pools)
+        self._stale_runs(self._planned, stores)
+        task_files = generated_task(self.study, self._planned, stores)
+
+        record_old_table(self.folder)
+        for found in corpora.values():
+            if (store := stores[key := found.data.digest()]).folder != (path := self.folder.tokens(found.data)):
+                self._set_aside.tokens(path)
+                storage.move(store.folder, path)
+                stores[key] = TokenStore.open(path)
+        for name, content in task_files.items():
+            storage.write_bytes(self.folder.file(name), content)
+        return stores
+
+    def check_sources(self) -> dict[str, Preparation]:
         """Finds the corpus's files, and only then marks the output folder as this study's."""
-        datas = {planner.data.digest(): planner.data for planner in self._planners}.values()
-        preparations = [Preparation(data, self.base, self.folder.path) for data in datas]
+        corpora = self._corpora
         self.folder.reserve(self.plan)
-        return preparations
+        return corpora
 
     def prepare_share(self, index: int, count: int) -> None:
         """One of `count` jobs that tokenize a corpus together. The last to end makes the store whole."""
-        for preparation in self.check_sources():
+        for preparation in self.check_sources().values():
             if not TokenStore.exists(path := self.folder.tokens(preparation.data)):
                 preparation.build(path, index, count)
 
     def prepare(self) -> None:
         """Tokenizes, refuses all that can be refused before any training, and records the plan."""
-        stores = {preparation.data.digest(): self._store(preparation) for preparation in self.check_sources()}
-        pools: Pools = {key: store.train_tokens for key, store in stores.items()}
-        check_repeats(self.study, self.base, self._planned, pools)
-        settle = functools.partial(self._settle_runs, store=lambda data: stores[data.digest()])
-        settle(self._planned)
-        added = follow_ups.bracketing(self._planners, self.folder, pools, settle)
-        settle(targets := follow_ups.forecast_targets(self._planners, [*self._planned, *added], self.folder, pools))
-        self.plan = self._plan([*self._planned, *added, *targets])
-        if self.plan.units:
-            if not self._has_task:
-                write_generated_task(self.study, self.plan.runs, self.folder)
-                self._has_task = True
-            self._settle_units(self.plan.units)
+        pools: Pools = {key: store.train_tokens for key, store in self._stores.items()}
+        named = [run for run in self._earlier_follow_ups if run.id in self.only]
+        if self._settle_runs([*self._planned, *named]) or named:
+            later = self._earlier_follow_ups  # stale losses must not call for new runs
+        else:
+            later = follow_ups.bracketing(self._planners, self.folder, pools, self._settle_runs)
+            targets = follow_ups.forecast_targets(self._planners, [*self._planned, *later], self.folder, pools)
+            self._settle_runs(targets)
+            later += targets
+        self.plan = self._plan([*self._planned, *later])
+        self._settle_units(self.plan.units)
         self.folder.write(self.plan)
 
     def pending(self) -> list[PlannedRun]:
         return [run for run in distinct(self.plan.runs) if not self.folder.run(run.id).has_ended()]
 
-    def train(self, only: Sequence[str] = ()) -> None:
+    def train(self) -> None:
         """Prepares, then does what has no result: runs, then those that they call for, then evaluations.
 
         Every process of a job calls this.
@@ -152,18 +178,22 @@ class Sweep:
 
         hosts.connect()
         execution, taken = self.study.execution, set[str]()
-        worker.check_fit([run for run in self.pending() if not only or run.id in only], execution)
+
+        def check() -> None:
+            self._corpora  # noqa: B018
+            runs = self._planned if self.stale == "redo" else self.pending()
+            worker.check_fit([run for run in runs if self._is_asked_for(run.id)], execution)
+
+        hosts.from_leader(check)
         while True:
             hosts.from_leader(self.prepare)
             plan = self.folder.read()
-            if unknown := sorted(set(only) - plan.ids):
-                raise InputError(f"the study has no run {_some(unknown)}; `scaling plan` lists the ids")
-            fresh = [run.id for run in distinct(plan.runs) if run.id not in taken and (not only or run.id in only)]
+            fresh = [run.id for run in distinct(plan.runs) if run.id not in taken and self._is_asked_for(run.id)]
             if not hosts.from_leader(lambda: [name for name in fresh if not self.folder.run(name).has_ended()]):  # noqa: B023
                 break
             worker.train_runs(self.folder, plan, fresh, execution)
             taken.update(fresh)
-        if plan.units:
+        if units := [unit for unit in plan.units if self._is_asked_for(unit.id)]:
             from scaling.study.scoring import run_units
 
-            run_units(self._inputs, [unit for unit in plan.units if not only or unit.id in only], execution)
+            run_units(self._inputs, units, execution)

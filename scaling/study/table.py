@@ -1,21 +1,22 @@
-"""The tables of a study, from the records in its folder: runs, task scores and tokenizers."""
+"""The tables of a study's runs and tokenizers, from the records in its folder."""
 
+import collections
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from scaling import storage
 from scaling.data.store import TokenStore
-from scaling.evaluate import Result
 from scaling.records import Record
-from scaling.settings import digest_of
-from scaling.study.folder import Plan, StudyFolder
+from scaling.study.corpora import describe_leaks
+from scaling.study.folder import StudyFolder
 from scaling.study.plan import PlannedRun, trained_tokens
 
-VERSION = 1
+log = logging.getLogger(__name__)
+
 _FIRST = "run status budget params params_nonembed tokens flops loss perplexity bits_per_byte".split()  # noqa: SIM905
 
 
@@ -33,7 +34,7 @@ def _scores(result: Record, main: str) -> dict[str, Any]:
     return scores
 
 
-def _stores(folder: StudyFolder, runs: Sequence[PlannedRun]) -> dict[str, TokenStore | None]:
+def stores_of(folder: StudyFolder, runs: Sequence[PlannedRun]) -> dict[str, TokenStore | None]:
     """By run."""
     opened = functools.cache(lambda path: TokenStore.open(path) if TokenStore.exists(path) else None)
     return {run.id: opened(folder.tokens(run.spec.data)) for run in runs}
@@ -43,13 +44,29 @@ def _tokenizer(store: TokenStore) -> str:
     return f"{store.vocab} ({store.tokenizer_sha256[:6]})"
 
 
+def _on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun], stores: dict[str, TokenStore | None]) -> set[str]:
+    """Where finished runs of one corpus had different tokens, their losses do not compare. Today's tokens count."""
+    groups: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for run in runs:
+        if folder.run(run.id).has_ended() and (made := folder.run(run.id).description()):
+            groups[run.spec.data.digest()][made["tokens"]].append(run.id)
+    current = {store.digest for store in stores.values() if store}
+    ranked = (
+        sorted(group.items(), key=lambda item: (item[0] not in current, -len(item[1]))) for group in groups.values()
+    )
+    return {run for versions in ranked for _, ids in versions[1:] for run in ids}
+
+
 def run_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     """results.csv."""
-    stores, trained = _stores(folder, runs), trained_tokens(runs)
+    stores, trained = stores_of(folder, runs), trained_tokens(runs)
+    outdated = _on_other_tokens(folder, runs, stores)
     several = len({store and store.tokenizer_sha256 for store in stores.values()}) > 1
     rows = []
     for run in runs:
         result, store = folder.run(run.id).result() or {"status": "pending"}, stores[run.id]
+        if run.id in outdated:
+            result = {"status": "stale", "reason": "it was trained on an earlier version of the corpus"}
         rows.append(
             {"run": run.id, "status": result["status"]}
             | run.row(store.train_tokens if store else None)
@@ -61,10 +78,19 @@ def run_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     return table.reindex(columns=_FIRST + [name for name in table if name not in _FIRST]).infer_objects()
 
 
+def current_runs(path: str) -> pd.DataFrame:
+    """For a fit to a study's folder."""
+    folder = StudyFolder(path)
+    runs = folder.read().runs
+    for leak in describe_leaks(stores_of(folder, runs).values()):
+        log.warning("%s", leak)
+    return run_table(folder, runs)
+
+
 def tokenizer_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     """Each tokenizer's bytes a token, on each source and each validation set."""
     rows = []
-    for store in {store.folder: store for store in _stores(folder, runs).values() if store}.values():
+    for store in {store.folder: store for store in stores_of(folder, runs).values() if store}.values():
         sizes = {source: (size["text_bytes"], size["tokens"]) for source, size in store.sources.items()}
         for name, shards in store.validation.items():
             tokens = sum(shard.tokens - shard.documents for shard in shards)
@@ -73,50 +99,3 @@ def tokenizer_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataF
     return pd.DataFrame(rows, columns=["tokenizer", "vocab", "source", "bytes_per_token"]).drop_duplicates(
         ["tokenizer", "source"]
     )
-
-
-def score_rows(result: Result, fine_tuned: bool = False) -> list[Record]:
-    """A row a score, as in tasks.csv."""
-    setting = "fine-tuned" if fine_tuned else "few-shot" if result.shots else "zero-shot"
-    return [
-        {"model": result.model, "step": result.step, "params": result.params, "task": result.task}
-        | {"setting": setting, "shots": result.shots, "metric": metric}
-        | {"value": value, "stderr": result.stderr[metric], "chance": result.chance[metric]}
-        | {key: getattr(result, key) for key in ("split", "items", "shots_used", "shortened", "cut")}
-        for metric, value in result.metrics.items()
-    ]
-
-
-def save_evaluated(folder: StudyFolder, result: Result) -> None:
-    """Keeps a score that `scaling eval` took of one of the study's runs, for as long as that run stays."""
-    name = digest_of([result.model, result.step, result.task, result.shots])[:12]
-    record = {"version": VERSION, "run": digest_of(folder.run(result.model).description()), "rows": score_rows(result)}
-    storage.write_json(folder.file("scores", "evaluated", f"{name}.json"), record)
-
-
-def task_table(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> pd.DataFrame:
-    """tasks.csv: the study's own units, and what `scaling eval` added."""
-    rows = []
-    for unit in plan.units:
-        note = {"note": unit.published.note} if unit.published and unit.published.note else {}
-        rows += [row | note for row in (folder.unit(unit.id).result() or {}).get("rows", ())]
-    known = runs.drop_duplicates("run").set_index("run")
-    evaluated = []
-    for name in storage.names_in(folder.file("scores", "evaluated")):
-        record = storage.read_versioned(folder.file("scores", "evaluated", name), VERSION)
-        run = record["rows"][0]["model"]
-        if run in known.index and record["run"] == digest_of(folder.run(run).description()):
-            evaluated += record["rows"]
-    rows += sorted(
-        evaluated, key=lambda row: (known.index.get_loc(row["model"]), row["step"], row["task"], row["shots"])
-    )
-    if not rows:
-        return pd.DataFrame()
-    table = pd.DataFrame(rows).drop_duplicates(["model", "step", "task", "setting", "shots", "metric"])
-    if known.empty:
-        return table
-    # A run's compute and loss are those of its last step.
-    about = known.filter(["tokens", "flops", "loss", "bits_per_byte", "variant", "tokenizer"]).assign(
-        step=known["steps"]
-    )
-    return table.astype({"step": "Int64"}).merge(about.rename_axis("model").reset_index(), "left", ["model", "step"])

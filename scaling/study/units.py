@@ -1,12 +1,15 @@
 """Which evaluations and fine-tunes a study's runs get, and the data of its generated task."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from scaling.study.comparison import CONTINUATION, Unit
 from scaling.study.definition import Study
-from scaling.study.folder import StudyFolder
 from scaling.study.plan import PlannedRun
+
+if TYPE_CHECKING:
+    from scaling.data.store import TokenStore
 
 
 def _generated(study: Study, runs: Sequence[PlannedRun]) -> tuple[str, int] | None:
@@ -29,12 +32,12 @@ def plan_units(study: Study, base: str, runs: Sequence[PlannedRun]) -> list[Unit
     return study.compare.units(base, list(groups.values()), generated and generated[0])
 
 
-def write_generated_task(study: Study, runs: Sequence[PlannedRun], folder: StudyFolder) -> None:
-    if generated := _generated(study, runs):
-        from scaling.data.store import TokenStore
-        from scaling.study.continuation import write_continuation
+def generated_task(study: Study, runs: Sequence[PlannedRun], stores: Mapping[str, "TokenStore"]) -> dict[str, bytes]:
+    """The content of its files, by their paths within the study's folder."""
+    if not (generated := _generated(study, runs)):
+        return {}
+    from scaling.study.continuation import continuation_files
 
-        data = runs[0].spec.data
-        write_continuation(
-            folder.file(generated[0]), TokenStore.open(folder.tokens(data)), data.main_validation, generated[1]
-        )
+    data, (place, tokens) = runs[0].spec.data, generated
+    files = continuation_files(stores[data.digest()], data.main_validation, tokens)
+    return {f"{place}/{name}": content for name, content in files.items()}

@@ -37,7 +37,7 @@ def to_example(task: Task, row: Row, labelled: bool = True) -> Example:
         return Example(item, [*text_pairs(task, item, [])[:1]])
     named = tuple(clean(task, Template.of(text).text(row.fields, row.where), row.where).strip() for text in task.texts)
     # Named texts stand instead of the prompt, whose other fields a row need not have.
-    item = to_item(task.model_copy(update={"prompt": ""}) if named else task, row, labelled)
+    item = to_item(task.model_copy(update={"description": ""} | ({"prompt": ""} if named else {})), row, labelled)
     if form == "multiple_choice":
         pairs = zip(item.prompts, item.answers, strict=True)
         # Without a mark between them, the two are one text, in which the spaces at the join count.
@@ -70,7 +70,7 @@ def encode(task: Task, examples: Sequence[Example], vocabulary: Vocabulary, voca
     encoded = []
     if task.input_form == "generation":
         pairs = [(example.texts[0][0], example.texts[0][1]) for example in examples]
-        for whole, first in vocabulary.spans(pairs, as_harness=False):
+        for whole, first in vocabulary.spans(pairs, False, task.before_answer):
             parts = whole[:first], np.concatenate([whole[first:], vocabulary.ends[:1]])
             (kept,), cut = _fit([parts], longest, prompted=True)
             encoded.append(Encoded([np.concatenate(kept)], cut=cut, start=len(kept[0])))

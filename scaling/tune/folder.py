@@ -22,7 +22,7 @@ class TuningFolder(RunFolder):
     described_in: str = "finetune.json"
 
     def description(self) -> Record | None:
-        return self._read(self.described_in)
+        return self.read(self.described_in, ("digests",), self.start_again)
 
     def begin(self, description: Record) -> None:
         """Takes a new or empty folder, or one that was begun with the same inputs."""

@@ -14,11 +14,11 @@ from jaxtyping import Array
 from scaling import hosts, storage
 from scaling.backend import use_compilation_cache
 from scaling.errors import InputError
-from scaling.evaluate.evaluation import write_answers
+from scaling.evaluate.generation import write_answers
 from scaling.evaluate.prompts import fit_prompts
 from scaling.evaluate.rows import table_rows
 from scaling.evaluate.task import Task
-from scaling.evaluate.templates import Template
+from scaling.evaluate.templates import Template, is_template
 from scaling.inference.language_model import LanguageModel, MeshLike
 from scaling.inference.runner import compile_on
 from scaling.inference.scoring import check_numbers
@@ -49,6 +49,9 @@ class TunedModel:
         self.language_model = LanguageModel(open_tuned(run, trial), dtype, mesh)
         description = storage.read_json(run.file(TUNING))
         self.task, self.longest = validate(Task, description["task"], run.file(TUNING)), description["max_tokens"]
+        if "answers_apart" not in description["model"] and is_template(text := self.task.description):
+            # Up to 0.3.0 a description was not filled in, so the model learnt it as it was typed.
+            self.task = self.task.model_copy(update={"description": f"{{% raw %}}{text}{{% endraw %}}"})
         self._objective = TaskObjective.of(self.task)
         self._model = Model(self.language_model.config, self.language_model.backend)
 
@@ -118,6 +121,7 @@ class TunedModel:
         """A row for each of `rows`: a table's file, a data frame, or dictionaries. They need no label."""
         task = self.task
         sources = [*(task.texts or [task.prompt or ""]), *task.choices, *(task.target if task.choices else ())]
+        sources += [task.description] if is_template(task.description) and not task.choices else []
         fields = sorted({field for source in sources for field in Template.of(source).fields})
         source = os.fspath(rows) if isinstance(rows, str | os.PathLike) else pd.DataFrame(rows)
         if not (read := list(table_rows(source, set(fields)))):

@@ -19,7 +19,7 @@ from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.metrics import METRICS, estimate
 from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.task import Task, load_task
-from scaling.inference.language_model import open_model
+from scaling.inference.language_model import LanguageModel, open_model
 from scaling.inference.scoring import Span, score_spans
 from scaling.inference.stored import StoredModel, describe_model
 from scaling.records import Record
@@ -63,13 +63,15 @@ class _Finetune:
     def __init__(
         self, base: StoredModel, evaluation: Evaluation, out: TuningFolder, settings: Finetuning, execution: Execution
     ) -> None:
-        self.base, self.evaluation, self.out, self.settings, self.execution = base, evaluation, out, settings, execution
+        self.base, self.evaluation, self.out, self.asked, self.execution = base, evaluation, out, settings, execution
+        self.settings = settings = settings.for_model(base.config, base.optimizer)
         self.task = task = evaluation.task
         self.items = [to_example(task, row) for row in evaluation.rows[: len(evaluation.items)]]
         self.trained, self.held_out = draw_examples(evaluation, settings)
         self.config = base.config.model_copy(update={"vocab": base.config.vocab + NEW_TOKENS * bool(task.choices)})
         # A target ends with the end-of-text token. GPT-1 has none, and gets the one that parts its paragraphs.
-        self.vocabulary = dataclasses.replace(base.vocabulary, ends=base.vocabulary.ends or (base.vocabulary.start,))
+        ends = base.vocabulary.ends or (base.vocabulary.start,)
+        self.vocabulary = dataclasses.replace(base.vocabulary, ends=ends, answers_apart=not task.choices)
         self.longest = min(settings.max_tokens or base.config.context, base.config.context)
         self.name = base.name + (" (from scratch)" if settings.from_scratch else "")
 
@@ -77,7 +79,9 @@ class _Finetune:
         task = self.task.model_dump(mode="json", exclude={"data"})
         return {
             "base": {"name": self.base.name, "step": self.base.step},
-            "model": describe_model(f"{self.name} tuned on {self.task.name}", self.config, self.vocabulary),
+            "model": describe_model(
+                f"{self.name} tuned on {self.task.name}", self.config, self.vocabulary, self.base.declared
+            ),
             "task": task,
             "settings": self.settings.model_dump(mode="json"),
             "max_tokens": self.longest,
@@ -132,7 +136,8 @@ class _Finetune:
         else:
             (result,) = evaluation.run(tuned.language_model, self.out.file("evaluations"))
         params = count_parameters(self.base.config).total
-        return dataclasses.replace(result, model=self.name, step=self.base.step, params=params)
+        protocol = digest_of([result.protocol_id, self.task.input_form, self.task.texts, self.asked.digest()])[:12]
+        return dataclasses.replace(result, model=self.name, step=self.base.step, params=params, protocol_id=protocol)
 
     def run(self, claim: int) -> Record:
         task, settings, rates = self.task, self.settings, self.settings.rate
@@ -201,8 +206,10 @@ def finetune(
     protocol = validate(Protocol, {"limit": limit}, "finetune")
     evaluation = Evaluation(task, protocol, None if data is None else storage.absolute(data))
     base = model if isinstance(model, StoredModel) else open_model(model, step)
+    if not task.choices:
+        evaluation.check(LanguageModel(base, mesh=execution.mesh))
     folder = TuningFolder(storage.absolute(out))
-    work = _Finetune(base, evaluation, folder, settings.for_model(base.config, base.optimizer), execution)
+    work = _Finetune(base, evaluation, folder, settings, execution)
 
     def start() -> int:
         base.vocabulary.tokenizer.save(folder.path)

@@ -1,0 +1,92 @@
+"""Finds the passages that two bodies of text share, wherever their files, documents and lines begin and end.
+
+A passage is `PASSAGE_BYTES` or more, not counting whitespace. One body is held as a sorted table with a hash of the
+window at each of its bytes. The other is probed only once a window, and looked at closely around each hit.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+PASSAGE_BYTES = 100  # about 22 words of English
+_WINDOW = 48  # any passage covers a whole one, wherever it starts
+_SPACES = b" \t\n\r\v\f"
+_CHUNK = 2**18  # windows that are hashed at once
+
+
+def without_spaces(text: str) -> bytes:
+    return text.encode().translate(None, _SPACES)
+
+
+def _hashes(content: bytes, starts: np.ndarray) -> np.ndarray:
+    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(content, np.uint8), _WINDOW)
+    hashes = np.zeros(len(starts), np.uint64)
+    for word in windows[starts].view("<u8").T:
+        hashes = (hashes ^ word) * 0x9E3779B97F4A7C15
+        hashes ^= hashes >> 32
+    return hashes
+
+
+def _runs(numbers: np.ndarray, gap: int) -> Iterable[tuple[int, int]]:
+    """The first and the last of each run of sorted numbers that lie at most `gap` apart."""
+    breaks = np.flatnonzero(np.diff(numbers) > gap)
+    return zip(
+        np.r_[numbers[:1], numbers[breaks + 1]].tolist(), np.r_[numbers[breaks], numbers[-1:]].tolist(), strict=True
+    )
+
+
+class Passages:
+    """Those that occur in `content` at least so many `times`."""
+
+    def __init__(self, content: bytes, times: int = 1) -> None:
+        table = np.empty(max(0, len(content) - _WINDOW + 1), np.uint64)
+        for start in range(0, len(table), _CHUNK):
+            table[start : start + _CHUNK] = _hashes(content, np.arange(start, min(len(table), start + _CHUNK)))
+        table.sort()
+        self._table: np.ndarray = table if times == 1 else table[times - 1 :][table[times - 1 :] == table[: 1 - times]]
+
+    def _known(self, content: bytes, starts: np.ndarray) -> np.ndarray:
+        """Those of the windows at `starts` that are in the table."""
+        found: list[np.ndarray] = [starts[:0]]
+        for first in range(0, len(starts) if len(self._table) else 0, _CHUNK):
+            hashes = _hashes(content, part := starts[first : first + _CHUNK])
+            order = hashes.argsort()  # sorted queries stay in the processor's cache
+            places = np.empty_like(order)
+            places[order] = self._table.searchsorted(hashes[order])
+            is_known: np.ndarray = self._table.take(places, mode="clip") == hashes
+            found.append(part[is_known])
+        return np.concatenate(found)
+
+    def spans_in(self, content: bytes) -> list[tuple[int, int]]:
+        """The start and end of each stretch of `content` that consists of these passages."""
+        count = len(content) - _WINDOW + 1
+        hits = self._known(content, np.arange(0, count, _WINDOW))
+        near = [np.arange(max(0, a - _WINDOW + 1), min(count, b + _WINDOW)) for a, b in _runs(hits, _WINDOW)]
+        spans: list[tuple[int, int]] = []
+        for first, last in _runs(self._known(content, np.concatenate([hits[:0], *near])), 1):
+            if last + _WINDOW - first >= PASSAGE_BYTES:
+                spans.append((spans.pop()[0] if spans and first <= spans[-1][1] else first, last + _WINDOW))
+        return spans
+
+    def cut_from(self, texts: Sequence[str]) -> list[list[str]]:
+        """For each text, the pieces that lie outside these passages. A passage may run on from one text to the next."""
+        compact = [without_spaces(text) for text in texts]
+        edges = [0, *itertools.accumulate(map(len, compact))]
+        cuts: dict[int, list[int]] = {}
+        for start, end in self.spans_in(b"".join(compact)):
+            for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, end)):
+                low, high = edges[number : number + 2]
+                if low < high:
+                    cuts.setdefault(number, []).extend([max(start, low) - low, min(end, high) - low - 1])
+        return [_outside(text, cuts[number]) if number in cuts else [text] for number, text in enumerate(texts)]
+
+
+def _outside(text: str, cuts: list[int]) -> list[str]:
+    """`cuts` are the first and the last byte of each passage, counted without whitespace."""
+    raw = text.encode()
+    places = np.flatnonzero(~np.isin(np.frombuffer(raw, np.uint8), list(_SPACES)))[cuts].tolist()
+    bounds = zip([-1, *places[1::2]], [*places[::2], len(raw)], strict=True)
+    pieces = (raw[last + 1 : first].decode(errors="ignore") for last, first in bounds)  # a cut may halve a character
+    return [piece for piece in pieces if piece.strip()]

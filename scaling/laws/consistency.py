@@ -1,0 +1,41 @@
+"""Whether a table's parameters, tokens and FLOPs can all be right."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from scaling.errors import InputError
+from scaling.tables import Table
+
+log = logging.getLogger(__name__)
+
+_MOST_SCATTER = 1.5  # about the trend with size. Extreme shapes of one size differ by less
+_USUAL = (0.4, 30)  # an embedding costs no FLOPs, and a tiny model's head and attention can cost most of them
+
+
+def check_flops(table: Table, runs: pd.DataFrame, origins: Mapping[str, str]) -> None:
+    """FLOPs over 6ND depend on the model alone, so they change smoothly with its size, whatever a run's length."""
+    headers = [origins.get(name) for name in ("params", "tokens", "flops")]
+    if runs.empty or not all(header in table.cells for header in headers) or "flops_6nd" in table.cells:
+        return
+    ratios, sizes = runs["flops"] / (6 * runs["params"] * runs["tokens"]), np.log(runs["params"])
+    trend = np.vander(sizes - sizes.mean(), 3)
+    residuals = np.log(ratios) - trend @ np.linalg.lstsq(trend, np.log(ratios))[0]
+    remedy = (
+        "Correct the table; or trust its tokens with --flops 6nd, its FLOPs with --column tokens=, "
+        "or both with --flops exact"
+    )
+    conflict = f"{table.name}: the columns {headers[0]!r}, {headers[1]!r} and {headers[2]!r} disagree"
+    if np.ptp(residuals) > 2 * np.log(_MOST_SCATTER):
+        low, high = residuals.idxmin(), residuals.idxmax()
+        raise InputError(
+            f"{conflict}: the FLOPs are {ratios[low]:.2g} times 6 × parameters × tokens (6ND) in row {low}, and "
+            f"{ratios[high]:.2g} times in row {high}, which their sizes do not explain. {remedy}"
+        )
+    if not ratios.between(*_USUAL).all():
+        log.warning(
+            "%s, unless the models are sparse: the FLOPs are %.2g to %.2g times 6 × parameters × tokens (6ND). %s.",
+            *(conflict, ratios.min(), ratios.max(), remedy),
+        )

@@ -1,0 +1,4 @@
+data: rows.csv
+prompt: "{{text}}"
+choices: [a, b]
+label: "{{label}}"
