@@ -29,6 +29,7 @@ def _whose(rows: pd.DataFrame) -> str:
 
 def describe_caveats(scores: pd.DataFrame) -> Iterator[str]:
     scores = scores.reindex(columns=["model", "task", "setting", "shots", "shots_used", "items", *_COUNTED])
+    scores["items"] = pd.to_numeric(scores["items"], errors="coerce")
     for (task, setting, shots), rows in scores.groupby(["task", "setting", "shots"], sort=False, dropna=False):
         title = f"{task}, {shots:g} shots" if shots > 0 else f"{task}, {setting}"
         if len(none := rows[~happened(rows)]):

@@ -26,6 +26,12 @@ def read_settings(folder: str) -> Json:
     """tokenizer_config.json, with what the other two files add to it."""
     settings, special = (optional_json(folder, name) for name in FILES[:2])
     settings = special | settings if "added_tokens_decoder" in settings else settings | special
+    if (
+        settings
+        and "tokenizer_class" not in settings
+        and optional_json(folder, "config.json").get("model_type") == "llama"
+    ):
+        settings["tokenizer_class"] = _GENERIC[0]  # that type of model has no class of its own
     if storage.exists(template := storage.join(folder, FILES[2])):
         settings["chat_template"] = storage.read_bytes(template).decode(errors="replace")
     return {key: value for key, value in settings.items() if key != "auto_map"}  # which names code to run

@@ -35,10 +35,11 @@ def test_each_document_is_kept_or_held_out_and_no_duplicate_leaks(tmp_path, monk
     monkeypatch.setattr(prepare, "SHARD_TOKENS", 9000)
     monkeypatch.setattr(prepare, "_GROUP_BYTES", 5000)
     texts = [f"{text}三" for text in prose(100)]
-    store = build(tmp_path, sources=[str(write_jsonl(tmp_path / f"{name}.jsonl", texts)) for name in "ab"])
+    files = [write_jsonl(tmp_path / "a.jsonl", texts), write_jsonl(tmp_path / "b.jsonl", texts[::-1])]
+    store = build(tmp_path, sources=list(map(str, files)))
     held_out = texts_of(store, store.validation["held_out"])
     assert 5 <= len(held_out) == len(set(held_out)) <= 11
-    assert texts_of(store, store.train[0]) == [text for text in texts * 2 if text not in held_out]
+    assert texts_of(store, store.train[0]) == [text for text in texts + texts[::-1] if text not in held_out]
     assert len(store.train[0]) > 3
     assert store.validation["held_out"][0].text_bytes == len("".join(held_out).encode())
 

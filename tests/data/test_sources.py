@@ -80,7 +80,7 @@ def test_the_standard_library_needs_no_download(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", LINES + b'{"text": "x\n', "a.jsonl, line 4: expected one JSON object"),
-        ("a.jsonl", LINES + b'{"text": null}\n', "line 4: the field 'text' is not text"),
+        ("a.jsonl", LINES + b'{"text": 7}\n', "line 4: the field 'text' is not text"),
         ("a.jsonl", LINES + b'{"text": "caf\xe9"}\n', "line 4: not UTF-8"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: not UTF-8"),
         ("a.json", b'[{"text": "x"}]', "line 1: expected one JSON object"),
