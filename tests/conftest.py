@@ -3,17 +3,40 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
-# Before JAX or TFDS is imported: eight virtual devices, and no call to any cloud.
+# Before JAX or TFDS is imported: eight virtual devices, no other host, and no call to any cloud.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
-# One compilation cache for all the tests and the processes that they start, and not the user's own.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    os.environ.update(JAX_COMPILATION_CACHE_DIR=_cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05")
+os.environ.pop("SCALING_COORDINATOR", None)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+# Of the user's caches, the tests share only the hub's models and matplotlib's list of fonts.
+_users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_users_cache / "huggingface"))
+os.environ.setdefault("MPLCONFIGDIR", str(_users_cache / "matplotlib"))
+_cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ.update(XDG_CACHE_HOME=_cache.name, TFDS_DATA_DIR=f"{_cache.name}/tfds")
+# One compilation cache for all the workers and the processes that they start.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/xla")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+    max_examples=50,
+    database=None,
+)
 settings.load_profile("seeded")
+# Hypothesis would also draw the constants of the modules imported so far, which depend on the tests that ran before.
+pytest.MonkeyPatch().setattr(providers, "_get_local_constants", lambda: providers._local_constants)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """So that no test finds the evaluations or the staged files of another."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

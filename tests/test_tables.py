@@ -88,7 +88,7 @@ def test_other_formats(tmp_path):
         ("a.jsonl", '{"size": true}\n', "row 1, column 'size'"),
         ("a.xlsx", CLEAN, "cannot read"),
         ("a.parquet", CLEAN, "cannot read"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cannot read"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot read"),
         ("a.xls", CLEAN, "save it as xlsx"),
     ],
 )

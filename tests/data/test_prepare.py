@@ -10,7 +10,7 @@ from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
 from scaling.data.tokenizer import train_tokenizer
 from scaling.errors import InputError
-from tests.support import prose, write_jsonl
+from tests.support import prose, wait_until, write_jsonl
 
 
 def preparation(folder, **data):
@@ -103,7 +103,7 @@ def test_imported_tokens_stay_as_they_are(tmp_path, name):
 def test_an_edit_is_seen_even_at_the_same_size_and_time_and_a_touch_is_not(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", prose(20))
     store, before = build(tmp_path, sources="a.jsonl"), path.stat()
-    path.touch()
+    wait_until(lambda: path.touch() or path.stat().st_ctime_ns != before.st_ctime_ns)  # a disk's clock may be coarse
     assert preparation(tmp_path, sources="a.jsonl").changed_since(store) == []
     path.write_text(path.read_text().replace("a", "b", 1))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
