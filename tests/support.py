@@ -7,6 +7,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from scaling.shapes import build_model, published_shape
 from scaling.study.folder import StudyFolder
 
 ROOT = Path(__file__).parent.parent
+HUNG_SECONDS = 900  # only ends a hang: no test passes or fails by its speed
 
 
 def published_model(name):
@@ -63,9 +65,9 @@ def start(*arguments, env=None, prefix=(), cwd=None, **options):
     return subprocess.Popen(command, env=environment, cwd=cwd or ROOT, text=True, **pipes | options)
 
 
-def finish(process, code=0, seconds=400):
+def finish(process, code=0):
     try:
-        output, errors = process.communicate(timeout=seconds)
+        output, errors = process.communicate(timeout=HUNG_SECONDS)
     finally:
         process.kill()
     assert code is None or process.returncode == code, errors
@@ -94,13 +96,34 @@ def hosts(count, *arguments, env=None):
             process.wait()
 
 
-def wait_until(condition, *processes, seconds=300):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + HUNG_SECONDS
     while not condition():
         for process in processes:
             assert process.poll() is None or condition(), process.communicate()[1]
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.005)
+
+
+class Gate(contextlib.AbstractContextManager):
+    """Holds a process that has `env` just after it writes a certain file, so that it cannot outrun the test.
+
+    `after` is a pattern for the file's path and the start of its content. A signal to stop opens the gate too.
+    A checkpoint is recorded in the background, so training goes on until the next save.
+    """
+
+    HOOK = ROOT / "tests/gate"
+
+    def __init__(self, after=r"/checkpoints/\d+-\d+\.json"):
+        self._folder = Path(tempfile.mkdtemp(dir=os.environ["XDG_CACHE_HOME"]))
+        self.variables = {"SCALING_TEST_GATE": str(self._folder), "SCALING_TEST_GATE_AFTER": after}
+        self.env = self.variables | {"PYTHONPATH": f"{self.HOOK}{os.pathsep}{ROOT}"}
+
+    def is_reached(self):
+        return (self._folder / "reached").exists()
+
+    def __exit__(self, *_):
+        (self._folder / "open").touch()
 
 
 def run_folders(out):

@@ -6,7 +6,7 @@ import pytest
 
 from scaling import storage
 from tests import bucket
-from tests.support import finish, run, start, wait_until, write_study
+from tests.support import Gate, finish, run, start, wait_until, write_study
 
 
 def test_a_whole_sweep_in_a_bucket_survives_a_kill_and_equals_one_on_disk(tmp_path):
@@ -14,9 +14,10 @@ def test_a_whole_sweep_in_a_bucket_survives_a_kill_and_equals_one_on_disk(tmp_pa
     run("sweep", study, "--out", tmp_path / "disk")
     with bucket.serve() as server:
         options = {"env": server.environment | {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
-        process = start("sweep", study, "--out", "gs://bucket/my study", **options)
-        wait_until(lambda: any(name.endswith("-0001.json") for name in list(server.objects)), process)
-        process.kill()
+        with Gate() as gate:
+            process = start("sweep", study, "--out", "gs://bucket/my study", env=options["env"] | gate.env)
+            wait_until(gate.is_reached, process)
+            process.kill()
         finish(process, code=-9)
         assert "resuming at step" in run("sweep", study, "--out", "gs://bucket/my study", **options)[1]
         states = json.loads(run("status", "gs://bucket/my study", "--json", **options)[0])["runs"]

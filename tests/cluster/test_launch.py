@@ -78,7 +78,7 @@ def start_job(kind, job, folder, nodes=2):
         if kind == "skypilot":
             (folder / "scaling-venv").mkdir(exist_ok=True)
             shutil.copytree(Path(shutil.which("sky")).parent, folder / "scaling-venv/bin", dirs_exist_ok=True)
-            command, cwd = ["bash", "-c", job["run"]], job["workdir"]
+            command, cwd = ["bash", "-c", job["run"].replace(':8476"', f':{port}"')], job["workdir"]
             own = {"SKYPILOT_NODE_RANK": rank, "SKYPILOT_NUM_NODES": nodes, "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.1"}
         else:
             (container,) = job["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]

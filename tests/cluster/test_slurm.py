@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.support import run, run_folders, saved_steps, wait_until, write_study
+from tests.support import Gate, run, run_folders, wait_until, write_study
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare"])),
@@ -23,7 +23,7 @@ CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket,cred_expire=5
+AuthInfo=socket={folder}/munge.socket,cred_expire=15
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -31,6 +31,7 @@ SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+MessageTimeout=100
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
@@ -68,12 +69,26 @@ def slurm(tmp_path_factory, monkeypatch):
         yield inside
 
 
-def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, tmp_path):
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    """A job sets PYTHONPATH itself, so the gate joins it on the way to `srun`."""
+    (srun := tmp_path / "bin/srun").parent.mkdir()
+    srun.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{Gate.HOOK}" exec {shutil.which("srun")} "$@"\n')
+    srun.chmod(0o755)
+    monkeypatch.setenv("PATH", str(srun.parent), prepend=os.pathsep)
+    with Gate() as gate:
+        for name, value in gate.variables.items():
+            monkeypatch.setenv(name, value)
+        yield gate
+
+
+def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, gate, tmp_path):
     def ask(*command):
         time.sleep(0.3)
-        return subprocess.run([*slurm, *command], capture_output=True, text=True, check=False).stdout.split()
+        done = subprocess.run([*slurm, *command], capture_output=True, text=True, check=False)
+        return None if done.returncode else done.stdout.split()
 
-    wait_until(lambda: ask("sinfo", "--noheader", "--format=%t") == ["idle"], seconds=60)
+    wait_until(lambda: ask("sinfo", "--noheader", "--format=%t") == ["idle"])
     study, out = (
         write_study(tmp_path, tokens=[100 * 256, 101 * 256], execution={"save_every": 5}),
         tmp_path / "a 'b' $c %j",
@@ -81,10 +96,10 @@ def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, tmp_pa
     (tmp_path / "cluster.yaml").write_text("chip: cpu\nchips: 2\njob_hours: 1e-9\nslurm: {cpus_per_task: 1}\n")
     launch = ["launch", study, "--on", tmp_path / "cluster.yaml", "--out", out]
     assert run(*launch, prefix=slurm)[0].count("Submitted") == 2
-    wait_until(lambda: saved_steps(out) or not ask("squeue", "--noheader"))
-    ask("scancel", "--signal=TERM", *ask("squeue", "--noheader", "--states=running", "--format=%i"))
+    wait_until(lambda: gate.is_reached() or ask("squeue", "--noheader") == [])
     assert run(*launch, prefix=slurm)[0] == ""  # both jobs are live
-    wait_until(lambda: not ask("squeue", "--noheader"))
+    ask("scancel", "--signal=TERM", *ask("squeue", "--noheader", "--states=running", "--format=%i"))
+    wait_until(lambda: ask("squeue", "--noheader") == [])
     logs = "".join(path.read_text() for path in Path(out, "jobs").glob("*.log"))
     assert "saved at step" in logs and "resuming at step" in logs, logs
     states = json.loads(run("status", out, "--json", prefix=slurm)[0])["runs"]

@@ -17,6 +17,7 @@ from scaling.records import RunFolder
 from scaling.study.folder import StudyFolder
 from tests import chaos
 from tests.support import (
+    Gate,
     contents,
     finish,
     hosts,
@@ -46,26 +47,27 @@ def test_kills_and_signals_change_no_bit(study, tmp_path):
     (row,) = api.plan(study, out=unbroken)
     edge = int(STEPS / row["epochs"])
 
-    def stop(condition, number, code, *options):
-        process = start("train", study, "--out", out, *options)
-        wait_until(condition, process)
-        process.send_signal(number)
-        return finish(process, code)[1]
+    def stop(after, number, code, *options):
+        with Gate(after) as gate:
+            process = start("train", study, "--out", out, *options, env=gate.env)
+            wait_until(gate.is_reached, process)
+            process.send_signal(number)
+            return finish(process, code)[1]
 
-    def past(step):
-        return lambda: max(saved_steps(out), default=0) >= step
+    def saved(step):
+        return rf"/checkpoints/{step:09}-\d+\.json"
 
-    stop(lambda: any(out.glob("runs/*/progress.json")), signal.SIGKILL, -9)  # before any checkpoint
-    assert "saved at step" in stop(past(50), signal.SIGTERM, 42)
+    stop(r"progress\.json", signal.SIGKILL, -9)  # before any checkpoint
+    assert "saved at step" in stop(saved(50), signal.SIGTERM, 42)
     assert [(row["state"], row["restarts"]) for row in api.status(out)] == [("pending", 1)]
-    stop(past(edge), signal.SIGKILL, -9, f"--set=execution.save_every={edge}")
+    stop(saved(edge), signal.SIGKILL, -9, f"--set=execution.save_every={edge}")
     # One flipped bit in the newest checkpoint's largest file.
     newest = max(out.glob("runs/*/checkpoints/*.json")).with_suffix("")
     largest = max((path for path in newest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
     content = bytearray(largest.read_bytes())
     content[len(content) // 2] ^= 1
     largest.write_bytes(content)
-    errors = stop(past(edge + 1), signal.SIGINT, 130)
+    errors = stop(saved(edge // 50 * 50 + 50), signal.SIGINT, 130)
     assert f"Checkpoint {newest.name}" in errors and "Run the same command again" in errors
     run("train", study, "--out", out)
     assert outcome(out) == outcome(unbroken)
@@ -78,14 +80,11 @@ def test_chaos(tmp_path):
 
 def test_the_newest_claim_wins(study, tmp_path):
     out = tmp_path / "out"
-    older = start("train", study, "--out", out)
-    try:
-        wait_until(lambda: saved_steps(out), older)
-        older.send_signal(signal.SIGSTOP)
+    with Gate(r'progress\.json.*"step": 100,') as gate:
+        older = start("train", study, "--out", out, env=gate.env)
+        wait_until(lambda: gate.is_reached() and saved_steps(out), older)
         run("train", study, "--out", out)
         before = {path: data for path, data in contents(out).items() if not path.name.startswith(".partial-")}
-    finally:
-        older.send_signal(signal.SIGCONT)
     assert "a newer worker has taken over" in finish(older, code=3)[1]
     assert contents(out).items() >= before.items()
     assert outcome(out) == outcome(study.parent / "unbroken")
@@ -102,12 +101,15 @@ def test_a_worker_overtaken_in_the_middle_of_a_write_replaces_nothing(tmp_path, 
 
 
 def test_a_checkpoint_goes_from_2_hosts_to_4_to_1(study, tmp_path):
-    out, timer = tmp_path / "out", "--set=execution.save_seconds=0.01"  # a save every few steps
+    out, timer = tmp_path / "out", "--set=execution.save_seconds=1e-9"  # a save every few steps
     for count, mesh in ((2, "{fsdp: 2}"), (4, "{data: 2, tensor: 2}")):
-        before = max(saved_steps(out), default=0)
-        with hosts(count, "train", study, "--out", out, timer, f"--set=execution.mesh={mesh}") as processes:
-            wait_until(lambda before=before: max(saved_steps(out), default=0) > before, *processes)
-            processes[-1].terminate()  # one host is told, and all stop at one step
+        gate = Gate()
+        with hosts(
+            count, "train", study, "--out", out, timer, f"--set=execution.mesh={mesh}", env=gate.env
+        ) as processes:
+            with gate:
+                wait_until(gate.is_reached, *processes)
+                processes[-1].terminate()  # one host is told, and all stop at one step
             stops = {finish(process, code=42)[1].partition("saved at step")[2].split()[0] for process in processes}
         assert stops == {str(max(saved_steps(out)))}
     carried = max(saved_steps(out))
@@ -120,13 +122,12 @@ def test_a_checkpoint_goes_from_2_hosts_to_4_to_1(study, tmp_path):
 
 
 def test_a_lost_host_ends_the_job(study, tmp_path):
-    with hosts(2, "train", study, "--out", tmp_path / "out", env={"SCALING_HEARTBEAT_SECONDS": "10"}) as (
-        first,
-        second,
-    ):
-        wait_until(lambda: saved_steps(tmp_path / "out"), first, second)
-        second.kill()
-        finish(first, code=None, seconds=120)
+    gate, patience = Gate(), {"SCALING_HEARTBEAT_SECONDS": "20"}
+    with hosts(2, "train", study, "--out", tmp_path / "out", env=gate.env | patience) as (first, second):
+        with gate:
+            wait_until(gate.is_reached, first, second)
+            second.kill()
+        finish(first, code=None)
     assert first.returncode not in (0, 2, 3)  # so the engine starts it again
     assert not run_folders(tmp_path / "out")[0].has_ended()
 
