@@ -1,4 +1,6 @@
+import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -33,6 +35,15 @@ settings.load_profile("seeded")
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", lambda: providers._local_constants)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it takes minutes: run pytest with --slow")
+
+
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path_factory, monkeypatch):
     """So that no test finds the evaluations or the staged files of another."""
@@ -46,3 +57,20 @@ def shared_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("SCALING_TEST_DATA does not name the folder of real data")
     return Path(folder)
+
+
+@pytest.fixture
+def ask_peer(tmp_path_factory):
+    """`ask_peer(script, question)` runs a script offline in the peer's environment, with JSON in and JSON out."""
+    if not (python := os.environ.get("SCALING_PEER_PYTHON")):
+        pytest.skip("SCALING_PEER_PYTHON does not name a Python that has tests/peer-requirements.txt installed")
+
+    def ask(script, question):
+        offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path_factory.mktemp("peer"))}
+        done = subprocess.run(
+            [python, script], input=json.dumps(question), capture_output=True, text=True, env=os.environ | offline
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return ask

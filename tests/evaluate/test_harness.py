@@ -1,21 +1,24 @@
-"""Agreement with lm-evaluation-harness on real data. SCALING_TEST_MODEL names a folder to use for the tiny model."""
+"""Agreement with lm-evaluation-harness on real data."""
 
 import gzip
+import importlib.util
 import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 
 from scaling.evaluate import load_task
-from scaling.evaluate.harness import register
 from scaling.inference import load
 from scaling.inference.export import write_model
 from scaling.study.evaluation import evaluate
 from tests.evaluate.test_evaluation import saved_items, write_task
-from tests.inference.tiny import ONE_DEVICE, ask_peer, peer_python, tiny
+from tests.inference.tiny import ONE_DEVICE, tiny
 
 FILES = {
     "lambada_openai": "lambada/lambada_openai.yaml",
@@ -47,10 +50,17 @@ def wikitext_sample(shared_data, folder):
     return folder, {"test": str(folder / "pages.jsonl")}
 
 
-def test_every_shared_task_agrees_item_by_item(shared_data, tmp_path):
-    peer_python()
-    folder, limit = os.environ.get("SCALING_TEST_MODEL"), int(os.environ.get("SCALING_TEST_ITEMS", 4))
-    if not folder:
+@pytest.mark.parametrize(
+    ("published", "limit"),
+    [(None, 4), pytest.param("openai-community/gpt2", 16, marks=pytest.mark.slow)],
+    ids=["tiny", "gpt2"],
+)
+def test_every_shared_task_agrees_item_by_item(ask_peer, shared_data, tmp_path, published, limit):
+    if published:
+        folder = huggingface_hub.snapshot_download(
+            published, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]
+        )
+    else:
         write_model(tiny("gpt2", context=2048).model.stored, folder := str(tmp_path / "model"))
     model, cases, results = load(folder, mesh=ONE_DEVICE), [], []
     for name, shots in [*((name, 0) for name in FILES), *((name, 2) for name in FEW_SHOT)]:
@@ -76,7 +86,7 @@ def test_every_shared_task_agrees_item_by_item(shared_data, tmp_path):
         results += evaluate(model, name, data=data, shots=shots, limit=count, out=tmp_path / "out")
     (tmp_path / "tasks").mkdir()
     question = {"model": folder, "cases": cases, "scratch": str(tmp_path / "tasks")}
-    answers = ask_peer(Path(__file__).with_name("harness_peer.py"), question, tmp_path / "home")
+    answers = ask_peer(Path(__file__).with_name("harness_peer.py"), question)
     for case, result, (metrics, items) in zip(cases, results, answers, strict=True):
         ours, shared = saved_items(result.saved[0]), metrics.keys() & result.metrics.keys()
         assert shared and {key: result.metrics[key] for key in shared} == pytest.approx(
@@ -98,21 +108,21 @@ def test_every_shared_task_agrees_item_by_item(shared_data, tmp_path):
         assert worst < 2e-3, result.task
 
 
-def test_the_harness_runs_our_model(tmp_path, monkeypatch):
-    for name, value in {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path)}.items():
-        monkeypatch.setenv(name, value)
-    lm_eval = pytest.importorskip("lm_eval")
-    from lm_eval.tasks import TaskManager
-
-    register()
+@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs the extra: pip install '.[lm-eval]'")
+def test_the_harness_runs_our_model(tmp_path):
     (ours, _), model = write_task(tmp_path), tiny("modern").model
     write_model(model.stored, tmp_path / "model")
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "validation.jsonl")}}}
     task = {"task": "pick", "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "{{q}}:"}
     task |= data | {"doc_to_choice": "{{[a, b]}}", "doc_to_target": "label", "metric_list": [{"metric": "acc"}]}
-    found = lm_eval.simple_evaluate(
-        "scaling", f"pretrained={tmp_path}/model", [task], task_manager=TaskManager(include_defaults=False)
-    )
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/pick.yaml").write_text(json.dumps(task))
+    # In a process of its own, since the hub's library stays offline once it is imported so.
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "scaling.evaluate.harness", "--model", "scaling", "--tasks", "pick"]
+    command += ["--model_args", f"pretrained={tmp_path}/model", "--include_path", tmp_path / "tasks"]
+    subprocess.run([*command, "--output_path", tmp_path / "theirs"], env=os.environ | offline, check=True)
+    found = json.loads(next((tmp_path / "theirs").rglob("results*.json")).read_text())
     (expected,) = evaluate(model, ours, out=tmp_path / "out")
     scores = found["results"]["pick"]
     assert (scores["acc,none"], scores["acc_stderr,none"]) == pytest.approx(

@@ -21,7 +21,7 @@ from scaling.inference import export, export_model, load
 from scaling.mesh import abstract_params
 from scaling.model import Model
 from tests import support
-from tests.inference.tiny import ONE_DEVICE, ask_peer, encode, peer_python, tiny
+from tests.inference.tiny import ONE_DEVICE, encode, tiny
 
 STOCK = {
     "OpenAIGPTLMHeadModel": ("gpt1", {}),
@@ -161,8 +161,7 @@ def test_a_published_tokenizer_keeps_its_start_token_and_reads_special_ones(tmp_
     assert (tokens.tolist(), start) == ([1, *encode("a b")], 2)
 
 
-def test_transformers_gives_our_tokens_and_logits(tmp_path):
-    peer_python()
+def test_transformers_gives_our_tokens_and_logits(ask_peer, tmp_path):
     models = {name: exported(name, tmp_path / name).model for name in STOCK}
     for preset in ("gpt2", "modern"):
         study = support.write_study(tmp_path, model={"preset": preset, "context": 32}, tokens=[60 * 256])
@@ -172,7 +171,7 @@ def test_transformers_gives_our_tokens_and_logits(tmp_path):
         models[preset] = load(run.path, mesh=ONE_DEVICE)
     prompt, texts = support.prose(1, words=3)[0][:-2], [*AWKWARD, *support.prose(3, seed=1)]
     question = {"folders": [str(tmp_path / name) for name in models], "prompt": prompt, "texts": texts}
-    answers = ask_peer(Path(__file__).with_name("transformers_peer.py"), question, tmp_path / "home")
+    answers = ask_peer(Path(__file__).with_name("transformers_peer.py"), question)
     for (name, model), (kind, faults, tokens, decoded, logits, written) in zip(models.items(), answers, strict=True):
         assert kind == {"gpt2": "GPT2LMHeadModel", "modern": "Qwen3ForCausalLM"}.get(name, name)
         assert (faults, tokens, decoded) == ([], [x.tolist() for x in model.tokenizer.encode(texts)], texts)

@@ -1,14 +1,9 @@
 """Tiny models with random weights, and plain answers to check against: one sequence at a time, with no cache."""
 
 import functools
-import json
-import os
-import subprocess
-from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 
 from scaling.backend import Backend
 from scaling.data.tokenizer import train_tokenizer
@@ -62,18 +57,3 @@ tiny = functools.cache(Tiny)
 
 def encode(text):
     return tokenizer().encode([text])[0].tolist()
-
-
-def peer_python():
-    if not (python := os.environ.get("SCALING_PEER_PYTHON")):
-        pytest.skip("SCALING_PEER_PYTHON does not name a Python with torch, transformers and lm-eval")
-    return python
-
-
-def ask_peer(script: Path, question, home):
-    """Runs a script that reads JSON and prints JSON, offline, in the peer's environment."""
-    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(home)}
-    command = [peer_python(), str(script)]
-    done = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True, env=os.environ | offline)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
