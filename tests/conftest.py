@@ -50,6 +50,14 @@ def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(scope="module")
+def one_device():
+    """For a whole module, which the other seven would only slow down. The meshes have tests of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax.device_count", lambda: 1)
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of real corpora, task sets and published tables."""

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import logging
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
@@ -76,6 +79,25 @@ def finish(process, code=0):
 
 def run(*arguments, code=0, **options):
     return finish(start(*arguments, **options), code)
+
+
+def exit_code(*arguments):
+    """Runs the command in this process, and then undoes its handlers of logs and of SIGTERM."""
+    from scaling.cli import main
+
+    logger, handler = logging.getLogger("scaling"), signal.getsignal(signal.SIGTERM)
+    level = logger.level
+    try:
+        with (
+            mock.patch("sys.argv", ["scaling", *map(str, arguments)]),
+            mock.patch.multiple(logger, handlers=[], propagate=True),
+        ):
+            main()
+    except SystemExit as stop:
+        return 1 if isinstance(stop.code, str) else stop.code
+    finally:
+        logger.setLevel(level)
+        signal.signal(signal.SIGTERM, handler)
 
 
 def free_port():

@@ -31,6 +31,7 @@ def trained(monkeypatch):
         return result
 
     monkeypatch.setattr(worker, "pretrain", by_law)
+    monkeypatch.setattr(worker, "compile_run", lambda *_: None)
     monkeypatch.setattr("scaling.study.results.write_report", lambda *_, **__: "")
     return order
 
@@ -61,3 +62,24 @@ def test_a_forecast_is_stored_before_its_run_and_never_changes(tmp_path, trained
     assert target["forecast"] == made["loss"] == pytest.approx(law(target["params"], target["tokens"]), rel=1e-3)
     monkeypatch.setattr("scaling.laws.fit", None)
     assert scaling.sweep(study, tmp_path / "out").runs.equals(table)
+
+
+def added_runs(folder, name, **changes):
+    runs = scaling.sweep(write_study(folder, **STUDY | {"data": DATA, "bracket": 4} | changes), folder / name).runs
+    return runs[runs["added"].notna()]
+
+
+def test_no_added_size_repeats_data_without_consent(tmp_path, trained):
+    too_large = {"budgets": [1e10], "tokens_per_param": 0.5}  # each smaller size reads more tokens
+    *allowed, last = added_runs(tmp_path, "any", **too_large)["epochs"]
+    limited = added_runs(tmp_path, "limited", **too_large, data=DATA | {"max_epochs": 0.99 * last})
+    assert list(limited["epochs"]) == allowed
+
+
+def test_no_added_size_takes_under_25_steps(tmp_path, trained):
+    too_small = {"budgets": [3e11], "tokens_per_param": 200}  # each larger size takes fewer steps
+    tokens = added_runs(tmp_path, "any", **too_small)["tokens"]
+    steps = added_runs(tmp_path, "limited", **too_small, train={"batch_tokens": int(tokens.min()) // 24 // 32 * 32})[
+        "steps"
+    ]
+    assert len(steps) == len(tokens) - 1 and steps.min() >= 25

@@ -27,14 +27,7 @@ from tests.inference.tiny import tiny
 
 SIGN = {"prompt": "{{text}}:", "choices": ["low", "high"], "label": "{{label}}", "metrics": ["acc", "f1", "mcc"]}
 SETTINGS = {"batch": 16, "epochs": 4, "rate": 0.005, "dropout": 0.1, "precision": "float32"}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_device():
-    """The other seven would only slow these down. The meshes have tests of their own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jax.device_count", lambda: 1)
-        yield
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture(scope="module")
