@@ -1,5 +1,6 @@
 """The limits that the manual states, at their stated values, and what it promises of files."""
 
+import errno
 import json
 import os
 
@@ -21,7 +22,7 @@ from tests.support import write_study
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
     def full(_):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     storage.write_bytes(tmp_path / "old", b"old")
     monkeypatch.setattr(os, "fsync", full)

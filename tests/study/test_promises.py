@@ -1,6 +1,7 @@
 """What the manual promises of a study's folder, its runs and its commands."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -160,7 +161,7 @@ def test_sigterm_exits_42_and_an_unfinished_run_keeps_two_checkpoints(finished, 
 
 def test_an_error_that_is_not_the_inputs_exits_1(finished, tmp_path, monkeypatch, capsys):
     def full(_):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     assert exit_code("train", finished / "study.yaml", "--out", tmp_path) == 1
