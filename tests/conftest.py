@@ -1,19 +1,62 @@
+import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
-# Before JAX or TFDS is imported: eight virtual devices, and no call to any cloud.
+# Before JAX or TFDS is imported: eight virtual devices, no other host, and no call to any cloud.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
-# One compilation cache for all the tests and the processes that they start, and not the user's own.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    os.environ.update(JAX_COMPILATION_CACHE_DIR=_cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05")
+os.environ.pop("SCALING_COORDINATOR", None)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+# Of the user's caches, the tests share only the hub's models and matplotlib's list of fonts.
+_users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_users_cache / "huggingface"))
+os.environ.setdefault("MPLCONFIGDIR", str(_users_cache / "matplotlib"))
+_cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ.update(XDG_CACHE_HOME=_cache.name, TFDS_DATA_DIR=f"{_cache.name}/tfds")
+# One compilation cache for all the workers and the processes that they start.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/xla")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+    max_examples=50,
+    database=None,
+)
 settings.load_profile("seeded")
+# Hypothesis would also draw the constants of the modules imported so far, which depend on the tests that ran before.
+pytest.MonkeyPatch().setattr(providers, "_get_local_constants", lambda: providers._local_constants)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip("it takes minutes: run pytest with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """So that no test finds the evaluations or the staged files of another."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    """For a whole module, which the other seven would only slow down. The meshes have tests of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax.device_count", lambda: 1)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +66,20 @@ def shared_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("SCALING_TEST_DATA does not name the folder of real data")
     return Path(folder)
+
+
+@pytest.fixture
+def ask_peer(tmp_path_factory):
+    """`ask_peer(script, question)` runs a script offline in the peer's environment, with JSON in and JSON out."""
+    if not (python := os.environ.get("SCALING_PEER_PYTHON")):
+        pytest.skip("SCALING_PEER_PYTHON does not name a Python that has tests/peer-requirements.txt installed")
+
+    def ask(script, question):
+        offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path_factory.mktemp("peer"))}
+        done = subprocess.run(
+            [python, script], input=json.dumps(question), capture_output=True, text=True, env=os.environ | offline
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return ask
