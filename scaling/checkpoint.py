@@ -3,11 +3,14 @@
 Each worker saves under names of its own, so two that overlap never write one file. Reading changes nothing.
 """
 
+import contextlib
 import functools
 import glob
 import logging
+import math
+import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,10 +21,13 @@ from etils import epath
 
 from scaling import hosts, storage
 from scaling.backend import QUICK_COMPILING
-from scaling.errors import InputError
+from scaling.errors import InputError, NewerFormat
 from scaling.records import RunFolder
 
 log = logging.getLogger(__name__)
+# Orbax logs the traceback of a failed save in each of its threads, before it raises the error that we report.
+for _name in ("absl", "asyncio"):
+    logging.getLogger(_name).addFilter(lambda r: not (r.exc_info and "orbax" in f"{r.pathname} {r.msg}"))
 
 VERSION = 1
 _NAME = re.compile(r"(\d+)-(\d+)")  # step, claim
@@ -64,6 +70,8 @@ def restore_first(run: RunFolder, candidates: Iterable[tuple[int, str]], like: A
     for step, name in candidates:
         try:
             state = restore(run, name, like)
+        except NewerFormat:
+            raise
         except Exception as error:  # Orbax and TensorStore have no error class for damage
             state = None
             log.warning("Checkpoint %s of %s does not open, and is passed over: %.200s", name, run.path, error)
@@ -81,15 +89,18 @@ def restore_newest(run: RunFolder, like: Any) -> tuple[int, Any]:
     return step, state
 
 
-def prune(run: RunFolder, newest: int, keep_last: int, stays: Callable[[int], bool]) -> None:
-    """Removes what the retention rule does not keep, and what killed workers left unfinished."""
+def prune(run: RunFolder, newest: int, keep_last: int, stays: Callable[[int], bool], claim: float = math.inf) -> None:
+    """Removes what the retention rule does not keep, and what killed workers left unfinished.
+
+    The worker with this `claim` may have been overtaken a moment ago, so it leaves a newer one's checkpoints alone.
+    """
     # Anything past the newest step is a checkpoint that did not open.
     names = {step: name for step, name in saved(run) if step <= newest}
     keep = {name for step, name in names.items() if stays(step)}
     keep |= set(list(names.values())[-keep_last:])
     # Records go before their arrays, so that no reader finds half a checkpoint.
     for entry in sorted(storage.names_in(run.file("checkpoints")), key=lambda name: not name.endswith(".json")):
-        if _NAME.match(entry) and entry.removesuffix(".json") not in keep:
+        if (found := _NAME.match(entry)) and int(found[2]) <= claim and entry.removesuffix(".json") not in keep:
             storage.remove(run.file("checkpoints", entry))
 
 
@@ -108,7 +119,8 @@ class Saver:
         self.wait()
         arrays, path = _flatten(state), storage.absolute(self._run.file("checkpoints", f"{step:09}-{self._claim:04}"))
         checksums = {key: int(value) for key, value in jax.device_get(_checksums(arrays)).items()}
-        self._writer.save(path, ocp.args.PyTreeSave(arrays))
+        with self._reporting():
+            self._writer.save(path, ocp.args.PyTreeSave(arrays))
         self._pending = self._background.submit(self._commit, path, step, checksums)
 
     def _commit(self, path: str, step: int, checksums: dict[str, int]) -> None:
@@ -117,17 +129,25 @@ class Saver:
             if set(self._handler.metadata(epath.Path(path)).tree) != set(checksums):  # this opens each array
                 raise ValueError("it lacks some of its arrays")
             storage.write_json(f"{path}.json", {"version": VERSION, "step": step, "checksums": checksums})
-            prune(self._run, step, self._keep_last, self._stays)
+            prune(self._run, step, self._keep_last, self._stays, self._claim)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run.check_claim(self._claim)  # a newer worker clears away this one's unfinished files
+            cause = re.search(r"os_error_code='(\d+)'", str(error))  # TensorStore's message runs to many lines
+            reason = os.strerror(int(cause[1])) if cause else error
+            raise OSError(f"could not save a checkpoint of {self._run.path}: {reason}") from error
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
-        try:
-            if pending:
+        if pending:
+            with self._reporting():
                 pending.result()
-        except Exception as error:
-            self._run.check_claim(self._claim)  # a newer worker clears away this one's unfinished files
-            raise OSError(f"could not save a checkpoint of {self._run.path}: {error}") from error
 
     def close(self) -> None:
         self._background.shutdown()
-        self._writer.close()
+        with self._reporting():
+            self._writer.close()

@@ -9,6 +9,10 @@ class Damaged(InputError):
     """A file that we wrote no longer reads as it should. The message gives the remedy."""
 
 
+class NewerFormat(InputError):
+    """A later release wrote this record. It must not be taken for a damaged one."""
+
+
 class Interrupted(BaseException):
     """A signal stopped the work at a point that it resumes from. Like KeyboardInterrupt, it is no Exception."""
 

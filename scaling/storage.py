@@ -19,7 +19,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from scaling.errors import Damaged, InputError
+from scaling.errors import Damaged, InputError, NewerFormat
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -201,7 +201,7 @@ def read_versioned(path: PathLike, version: int, keys: Sequence[str] = (), remed
     if not isinstance(record, dict) or "version" not in record:
         raise Damaged(f"{os.fspath(path)} was not written by scaling. {remedy}")
     if record["version"] != version:
-        raise InputError(f"{os.fspath(path)} has format {record['version']!r}, and needs a newer release")
+        raise NewerFormat(f"{os.fspath(path)} has format {record['version']!r}, and needs a newer release")
     if missing := [key for key in keys if key not in record]:
         raise Damaged(f"{os.fspath(path)} is damaged (it lacks {missing[0]!r}). {remedy}")
     return record
@@ -221,7 +221,7 @@ def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
             os.fsync(file.fileno())
         yield partial
     except OSError as error:  # it names the partial file, or none
-        raise type(error)(error.errno, error.strerror, name) from None
+        raise type(error)(error.errno, error.strerror, name) if error.errno else error from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)

@@ -105,7 +105,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.listing(query)
         if method == "POST":  # a copy, which is how clients imitate a rename
             self.server.copies += 1
-            return 400, "No copies here"
+            source, _, target = name.partition("/rewriteTo/b/bucket/o/")
+            return 200, {"done": True, "resource": self.put(target, objects[source][0], query)[1]}
         if name not in objects:
             return 404, "No such object"
         content, generation, _ = objects[name]

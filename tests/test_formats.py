@@ -1,10 +1,11 @@
-"""tests/formats/1 was written by release 0.1.0, and 1-compared by 0.2.0. Neither is ever written again."""
+"""tests/formats/1 was written by release 0.1.0, 1-compared by 0.2.0 and 1-leaking by 0.3.0. None is written again."""
 
 import json
 import shutil
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import scaling
@@ -50,3 +51,38 @@ def test_scores_and_a_tuned_model_of_the_second_release_open_whole(tmp_path):
     (tuned,), (rows,) = out.glob("scores/*/model"), out.glob("tasks/*/validation.jsonl")
     stored = [json.loads(line)["logprobs"] for line in (tuned / "items.jsonl").read_text().splitlines()]
     np.testing.assert_allclose(scaling.load_tuned(tuned).predict(rows)[["p_0", "p_1"]][:4], np.exp(stored), atol=1e-5)
+
+
+def test_scores_that_only_a_table_of_the_first_release_holds_stay(tmp_path):
+    shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
+    out, old = tmp_path / "study", pd.read_csv(tmp_path / "tasks-of-eval.csv")
+    (out / "evaluations").mkdir()
+    shutil.copy(tmp_path / "tasks-of-eval.csv", out / "tasks.csv")
+    for _ in range(2):
+        scaling.evaluate_model(out, ROOT / "tests/formats/1-leaking/mine.yaml", limit=3)
+    table = api.report(out).tasks
+    assert list(table["items"]) == [6] * 3 + [3] * 3 and list(table["value"][:3]) == pytest.approx(list(old["value"]))
+
+
+def test_a_leaking_study_of_the_third_release_opens_whole_extends_and_says_so(tmp_path, one_device):
+    shutil.copytree(ROOT / "tests/formats/1-leaking", tmp_path, dirs_exist_ok=True)
+    study, out = tmp_path / "study.yaml", tmp_path / "study"
+    old, before = pd.read_csv(out / "tasks.csv"), contents(out / "runs") | contents(out / "scores")
+    reported = api.report(out)
+    assert list(reported.tasks["value"]) == pytest.approx(list(old["value"]))
+    assert "100% of the validation set 'valid' is in the training text" in reported.summary.splitlines()[0]
+    assert "losses on it are too low" in (out / "report.html").read_text()
+    with pytest.raises(InputError, match="in the training text too"):
+        scaling.sweep(study, out)
+
+    wider = {"sizes": [{"width": 4}, {"width": 8}]}
+    extended = scaling.sweep(study, out, settings=wider, stale="keep")
+    assert (contents(out / "runs") | contents(out / "scores")).items() > before.items()
+    generated = extended.tasks.query("task == 'continuation'")
+    assert (generated["model"].nunique(), generated["items_id"].nunique(dropna=False)) == (2, 1)
+    (rows,) = out.glob("tasks/*/validation.jsonl")
+    assert all(len(scaling.load_tuned(tuned).predict(rows)) for tuned in out.glob("scores/*/model"))
+
+    mended = scaling.sweep(study, out, stale="redo")
+    assert "too low" not in mended.summary and mended.runs["loss"][0] != reported.runs["loss"][0]
+    assert set(contents(out / "set-aside").values()) > set(before.values())

@@ -6,7 +6,7 @@ import pytest
 
 from scaling import storage
 from tests import bucket
-from tests.support import Gate, finish, run, start, wait_until, write_study
+from tests.support import Gate, finish, prose, run, start, wait_until, write_jsonl, write_study
 
 
 def test_a_whole_sweep_in_a_bucket_survives_a_kill_and_equals_one_on_disk(tmp_path):
@@ -21,12 +21,18 @@ def test_a_whole_sweep_in_a_bucket_survives_a_kill_and_equals_one_on_disk(tmp_pa
         finish(process, code=-9)
         assert "resuming at step" in run("sweep", study, "--out", "gs://bucket/my study", **options)[1]
         states = json.loads(run("status", "gs://bucket/my study", "--json", **options)[0])["runs"]
+        objects, copies = {name: found[0] for name, found in server.objects.items()}, server.copies
+        write_jsonl(tmp_path / "corpus.jsonl", prose(seed=1))
+        run("prepare", study, "--out", "gs://bucket/my study", "--stale", "redo", **options)
+    for name in (name for name in objects if name.startswith(("my study/runs/", "my study/tokens/"))):
+        assert server.objects[name.replace("my study", "my study/set-aside/1")][0] == objects[name]
+    assert not any(name.startswith("my study/runs/") or "-new/" in name for name in server.objects)
     assert [(row["state"], row["restarts"]) for row in states] == [("done", 1), ("done", 0)]
     table = pd.read_csv(io.BytesIO(server.objects["my study/results.csv"][0]))
     assert list(table.loss) == list(pd.read_csv(tmp_path / "disk/results.csv").loss)
     assert "my study/report.html" in server.objects
-    assert len({name.split("/")[4].removesuffix(".json") for name in server.objects if "/checkpoints/0" in name}) == 2
-    assert server.copies == 0
+    assert len({name.split("/")[4].removesuffix(".json") for name in objects if "/checkpoints/0" in name}) == 2
+    assert copies == 0
 
 
 @pytest.mark.parametrize("pattern", ["*/*.txt", "a/*.txt", "**/[b].txt"])

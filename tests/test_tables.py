@@ -5,7 +5,7 @@ import io
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from scaling import tables
@@ -120,3 +120,45 @@ def test_written_text_is_never_a_formula(tmp_path_factory, texts):
         assert cell in (text, f"'{text}")
         assert not cell.lstrip().startswith(tuple("=+-@"))
         assert float(value) == -1 / 3
+
+
+def texts_in(path):
+    return read_table(path, lambda name: name in ("text", "label")).cells["text"].tolist()
+
+
+@given(
+    st.lists(st.text(' "ab,;\t\n', min_size=1).filter(str.strip), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@example(["    return x", "w " * 70_000], ",", csv.QUOTE_MINIMAL)
+def test_text_arrives_as_it_was_written(tmp_path_factory, texts, separator, quoting):
+    content = pd.DataFrame({"text": texts, "label": 1}).to_csv(sep=separator, quoting=quoting, index=False)
+    try:
+        assert texts_in(saved(tmp_path_factory.getbasetemp(), content)) == texts
+    except InputError as error:
+        assert separator == "\t" and "may be text" in str(error)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"Opened', "between", 'closed"'], ['"Whole"', "plain"], ['"Yes," he said', 'a 5" nail'], ['"Never closed', "a"]],
+)
+def test_quotation_marks_in_a_plain_tsv_are_text(tmp_path, texts):
+    assert texts_in(saved(tmp_path, "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts), "a.tsv")) == texts
+
+
+def test_a_tsv_of_one_column(tmp_path):
+    assert texts_in(saved(tmp_path, "text\nyes, please\n", "a.tsv")) == ["yes, please"]
+    with pytest.raises(InputError, match="may join several lines"):
+        texts_in(saved(tmp_path, 'text\n"one\ntwo"\n', "a.tsv"))
+
+
+def test_a_hidden_sheet_is_not_read(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, text in ((book.create_sheet(index=0), "old"), (book.worksheets[1], "new")):
+        sheet.append(["text", "label"] if text == "old" else ["text"])
+        sheet.append([text])
+        sheet.sheet_state = "hidden" if text == "old" else "visible"
+    book.save(tmp_path / "a.xlsx")
+    assert texts_in(tmp_path / "a.xlsx") == ["new"]

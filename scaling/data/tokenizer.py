@@ -13,7 +13,7 @@ import numpy as np
 
 from scaling import storage
 from scaling.data import declared
-from scaling.errors import InputError
+from scaling.errors import Damaged, InputError
 
 _SPACE_MARK = "\u2581"  # SentencePiece's own sign for a space
 _RESERVED = 256 + 2  # a piece for each byte, the unknown piece and the separator
@@ -206,8 +206,9 @@ def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = T
             return JsonTokenizer(declared.apply_settings(content, settings), special_as_text, settings)
         return SentencePiece(content)
     except Exception as error:  # `tokenizers` raises the base class
-        raise InputError(
-            f"{path} is damaged, or neither a SentencePiece model nor a tokenizer.json: {error}"
+        raise Damaged(
+            f"{path} is damaged, or neither a SentencePiece model nor a tokenizer.json ({error!s:.200}). "
+            "Restore it from a copy; a study keeps one under tokens/."
         ) from error
 
 

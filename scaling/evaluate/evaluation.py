@@ -39,12 +39,12 @@ def _resume(
         records: list[Record] = []
         while storage.exists(path := storage.join(folder, f"items-{len(records):06}.jsonl")):
             try:
-                content = storage.read_bytes(path)
-                if not content.endswith(b"\n"):
-                    raise ValueError
-                records += map(json.loads, content.splitlines())
+                saved = [json.loads(line) for line in storage.read_bytes(path).splitlines()]
             except ValueError:
-                raise Damaged(f"{path} is damaged. Remove it, and its items are scored again.") from None
+                saved = []
+            if not saved or not all(isinstance(record, dict) and "row" in record for record in saved):
+                raise Damaged(f"{path} is damaged. Remove it, and its items are scored again.")
+            records += saved
         return records
 
     records = hosts.from_leader(read)

@@ -18,7 +18,7 @@ class Item(NamedTuple):
     answers: list[str]  # the choices; or, without a label, the answers that count as right
     label: int | None
     score: float | None = None  # in a task with `values`, where the label is the nearest choice
-    description: str = ""  # the task's, filled in from this row
+    description: str | None = None  # the task's, filled in from this row, if it is a template
 
     @property
     def solved(self) -> tuple[str, str]:
@@ -85,9 +85,9 @@ def _find_score(given: str, values: Sequence[float], where: str) -> float:
     return scores[0]
 
 
-def _description(task: Task, row: Row) -> str:
+def _description(task: Task, row: Row) -> str | None:
     if not is_template(task.description):  # prose may hold single braces
-        return task.description
+        return None
     try:
         return Template.of(task.description).text(row.fields, row.where)
     except ValueError as error:

@@ -58,7 +58,8 @@ class Prompt(NamedTuple):
 
 
 def text_pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
-    description = item.description + (task.between_shots if item.description[-1:].strip() else "")
+    description = task.description if item.description is None else item.description
+    description += task.between_shots if description[-1:].strip() else ""
     lead = description + "".join(task.before_answer.join(shot.solved) + task.between_shots for shot in shots)
     return [
         (lead + prompt, task.before_answer + answer) for prompt, answer in zip(item.prompts, item.answers, strict=True)

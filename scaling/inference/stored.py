@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from scaling import hosts, provenance, storage
 from scaling.config import ModelConfig
 from scaling.data.tokenizer import saved_tokenizer
-from scaling.errors import InputError
+from scaling.errors import Damaged, InputError
 from scaling.inference.text import Vocabulary
 from scaling.mesh import Abstract
 from scaling.model import Params
@@ -71,6 +71,8 @@ def open_run(run: RunFolder, step: int | None) -> StoredModel:
     if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
         log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
     vocabulary = Vocabulary.of_run(saved_tokenizer(run.path))
+    if vocabulary.tokenizer.vocab != spec.model.vocab:
+        raise Damaged(f"the tokenizer in {run.path} is not the run's own. Restore it from its study's tokens folder.")
     return StoredModel(
         spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step, spec.optimizer.name
     )

@@ -52,7 +52,7 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("scaling.study.evaluation.use_compilation_cache", lambda: None)
 
 
-def test_a_study_and_its_kept_steps_in_one_command(study):
+def test_a_study_and_its_kept_steps_in_one_command(study, caplog):
     out, longer, task = study
     before = support.contents(out / "runs")
     found = results(out, "--task", task, "--shots", "0,1", "--step", "all")
@@ -64,7 +64,8 @@ def test_a_study_and_its_kept_steps_in_one_command(study):
     assert list(table[table.metric == "acc"].value) == pytest.approx([result["metrics"]["acc"] for result in found])
     assert {"model", "params", "task", "stderr", "chance"} <= set(table)
     assert results(longer, "--task", task)[0]["metrics"] == found[4]["metrics"]
-    assert "prompts lost shots" in run("eval", longer, "--task", task, "--shots", "9")
+    run("eval", longer, "--task", task, "--shots", "9")
+    assert "prompts lost shots" in caplog.text
     assert support.contents(out / "runs") == before
 
 

@@ -12,7 +12,6 @@ from scaling.data.declared import read_settings
 from scaling.data.tokenizer import load_tokenizer, read_tokenizer, saved_tokenizer
 from scaling.errors import InputError
 from tests.data.test_prepare import build, preparation, token_lists
-from tests.inference.tiny import ask_peer
 from tests.support import prose, write_jsonl
 
 TEXTS = ["atupb cscs", " two  spaces", "a</s>b <eos>c", "猫 x\n", "<new> a"]
@@ -115,7 +114,7 @@ def test_a_prefix_space_that_only_the_settings_ask_for(tmp_path):
     assert ours.encode(["atupb"])[0].tolist() == theirs.encode(" atupb").ids
 
 
-def test_transformers_gives_the_same_tokens_under_each_setting(tmp_path):
+def test_transformers_gives_the_same_tokens_under_each_setting(tmp_path, ask_peer):
     cases = [(byte_level(), "gpt2", kind, False) for kind in (None, "GPT2TokenizerFast", "PreTrainedTokenizerFast")]
     cases += itertools.product([like_llama_2()], ["llama"], [None, "LlamaTokenizer"], [False, True])
     folders = []
@@ -126,7 +125,7 @@ def test_transformers_gives_the_same_tokens_under_each_setting(tmp_path):
         folder = tmp_path / str(len(folders))
         folders.append(write(folder, tokenizer, tokenizer_config=settings, config={"model_type": model}))
     question = {"folders": folders, "texts": TEXTS}
-    answers = ask_peer(Path(__file__).with_name("tokenizer_peer.py"), question, tmp_path / "home")
+    answers = ask_peer(Path(__file__).with_name("tokenizer_peer.py"), question)
     for folder, answer in zip(folders, answers, strict=True):
         ours = read_tokenizer(f"{folder}/tokenizer.json", read_settings(folder), special_as_text=False)
         tokens = [each.tolist() for each in ours.encode(TEXTS)]

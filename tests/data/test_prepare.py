@@ -71,7 +71,7 @@ def test_jobs_that_share_the_work_make_the_same_store(tmp_path, monkeypatch, sur
     monkeypatch.setattr(prepare, "SURVEYED_BYTES", surveyed)
     for number in range(17):
         write_jsonl(tmp_path / f"{number}.jsonl", prose(20, number))
-    data = {"sources": "*.jsonl", "held_out_bytes": 2000, "tokenizer": {"vocab": 300, "sample_bytes": 8000}}
+    data = {"sources": "*.jsonl", "held_out_bytes": 4200, "tokenizer": {"vocab": 300, "sample_bytes": 8000}}
     for index in (2, 0, 2, 1):
         assert not TokenStore.exists(str(tmp_path / "shared"))
         preparation(tmp_path, **data).build(str(tmp_path / "shared"), index, 3)

@@ -16,7 +16,7 @@ from scaling.inference.decoding import Search
 from scaling.inference.text import Vocabulary
 from tests.data.test_declared import byte_level, like_llama_2, write
 from tests.inference.test_hub import change, exported
-from tests.inference.tiny import ONE_DEVICE, ask_peer, tokenizer
+from tests.inference.tiny import ONE_DEVICE, tokenizer
 
 TEXT = st.text("at 猫🙂é\n", max_size=12)
 
@@ -85,9 +85,9 @@ def test_what_a_model_declares_survives_its_export(published):
     assert (settings["pad_token"], settings["chat_template"]) == ("<pad>", "{{ messages[0].content }}<turn>")
 
 
-def test_transformers_reads_the_same_declarations_after_an_export(published, tmp_path):
+def test_transformers_reads_the_same_declarations_after_an_export(published, ask_peer):
     question = {"folders": list(map(str, published)), "texts": ["atupb cscs<turn>a", " 猫"]}
-    before, after = ask_peer(Path(__file__).parents[1] / "data/tokenizer_peer.py", question, tmp_path / "home")
+    before, after = ask_peer(Path(__file__).parents[1] / "data/tokenizer_peer.py", question)
     assert before == after and before["roles"]["pad_token"] == "<pad>"
 
 

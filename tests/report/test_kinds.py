@@ -18,9 +18,9 @@ def report(tmp_path, monkeypatch):
     """Gives the answer, fits.json and each figure's numbers. The pictures, which take the time, are not rendered."""
     figures = {}
 
-    def keep(plot, folder):
+    def keep(plot):
         figures[plot.name] = plot.numbers
-        return b""
+        return {"svg": b""}
 
     def write(runs, **rest):
         if len(runs):
@@ -30,7 +30,7 @@ def report(tmp_path, monkeypatch):
         answer = write_report(str(tmp_path), title="t", runs=runs, curves={}, provenance={}, **rest)
         return answer, json.loads((tmp_path / "fits.json").read_text()), figures
 
-    monkeypatch.setattr(Plot, "save", keep)
+    monkeypatch.setattr(Plot, "render", keep)
     return write
 
 

@@ -15,6 +15,7 @@ from tests.evaluate.test_evaluation import write_task
 from tests.support import contents, prose, run_folders, write_jsonl, write_study
 
 ONE_DEVICE = {"data": 1}
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture(scope="module")
