@@ -93,7 +93,7 @@ class RunFolder:
         lines = storage.read_bytes(path).splitlines() if storage.exists(path) else []
         for line in lines:
             with contextlib.suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and row.keys() >= {"step", "tokens", "loss", "seconds"}:
+                if isinstance(row := json.loads(line), dict) and "step" in row:
                     rows.append(row)
         if len(rows) < len(lines):
             log.warning("%s is damaged, so its training curve has a gap. Restore it from a copy to mend that.", path)

@@ -72,7 +72,7 @@ def test_fitting_a_spreadsheet(tmp_path):
 
 
 def test_few_shot_or_fine_tune(tmp_path, texts):
-    api.train(write_study(tmp_path, tokens=2560), tmp_path / "trained")
+    api.train(write_study(tmp_path, tokens=2560, model={"context": 64}), tmp_path / "trained")  # room for a shot
     shutil.copytree(run_folders(tmp_path / "trained")[0].path, tmp_path / "checkpoint")
     (tmp_path / "reviews").mkdir()
     for seed, name in enumerate(("reviews/train", "reviews/validation", "new")):

@@ -9,10 +9,13 @@ from scaling.data.sampling import Document, groups_of, head
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
 
+HELD_OUT_SHARE = 0.05
 MAX_VALIDATION_BYTES = 2e9  # looking for it takes nine times as much memory
 _BARRIER = b"\xff"  # no UTF-8 text holds it, so no passage runs across it
 _BOILERPLATE_TIMES, _BOILERPLATE_WITHIN = 10, 4e6  # a passage that so many bytes of the corpus hold so many times
 _SHORTEST_PIECE, _LONGEST_PIECE = 4 * PASSAGE_BYTES, 16_000
+_SCRAP = 24  # bytes. Less than this beside boilerplate is a number or a name, and no text to score
+_ATTEMPTS = 5
 _SEARCHED_SHARDS = 32  # of a store whose leak is measured
 
 
@@ -45,6 +48,9 @@ class Exclusion:
             for piece in pieces
         ]
 
+    def rest_of(self, sample: Sequence[Document]) -> list[Document]:
+        return [document for group in groups_of(sample, 2**21) for document in self.apply(group)]
+
 
 def _pieces(document: Document, size: int, highest_key: int) -> Iterator[Document]:
     """Cut at line ends, or else at spaces. Each piece gets a random place among the sample's documents."""
@@ -55,46 +61,70 @@ def _pieces(document: Document, size: int, highest_key: int) -> Iterator[Documen
         yield piece._replace(key=piece.key % (highest_key + 1))
 
 
-def _choose(sample: Sequence[Document], room: float) -> tuple[list[Document], set[int]]:
-    """Whole documents where they are short enough to make a fair sample, and pieces of the others."""
-    size = int(min(_LONGEST_PIECE, max(_SHORTEST_PIECE, room / 16)))
-    start = _BARRIER.join(without_spaces(d.text[: int(_BOILERPLATE_WITHIN)]) for d in head(sample, _BOILERPLATE_WITHIN))
-    boilerplate, whole = Passages(start, _BOILERPLATE_TIMES), {document.key for document in sample}
-    chosen: dict[int, list[Document]] = {}
+def _boilerplate(sample: Sequence[Document]) -> Passages:
+    """Such as a licence or a prompt's template."""
+    texts = (document.text[: int(_BOILERPLATE_WITHIN)] for document in head(sample, _BOILERPLATE_WITHIN))
+    return Passages(_BARRIER.join(map(without_spaces, texts)), _BOILERPLATE_TIMES)
+
+
+def _choose(sample: Sequence[Document], room: float, without: Passages) -> dict[Document, list[Document]]:
+    """Whole documents where they are short enough to make a fair sample, and pieces of the others.
+
+    Each comes with its text `without` those passages.
+    """
+    size, whole = int(min(_LONGEST_PIECE, max(_SHORTEST_PIECE, room / 16))), {document.key for document in sample}
+    chosen: dict[Document, list[Document]] = {}
     left = room
-    # The second round fills what whole documents left open.
-    for longest in (max(size, room / 4), size):
+    for longest in (max(size, room / 4), size):  # the second round fills what whole documents left open
         if left <= room / 10:
             break
-        rest = [document for document in sample if document.key not in chosen]
+        rest = [document for document in sample if document not in chosen]
         candidates = sorted(c for d in rest for c in (_pieces(d, size, sample[-1].key) if d.size > longest else [d]))
         for group in groups_of((c for c in candidates if c.size <= left), _LONGEST_PIECE):
-            for candidate, texts in zip(group, boilerplate.cut_from([c.text for c in group]), strict=True):
+            for candidate, texts in zip(group, without.cut_from([c.text for c in group]), strict=True):
                 # A piece leaves training only if it is long enough to be found there.
-                texts = [text for text in texts if candidate.key in whole or len(without_spaces(text)) >= PASSAGE_BYTES]
-                if texts and candidate.size <= left and candidate.key not in chosen:
-                    chosen[candidate.key] = [_piece_of(candidate, text) for text in texts]
-                    left -= sum(document.size for document in chosen[candidate.key])
-    if room < 2 * _SHORTEST_PIECE and not chosen:
-        shortest = min(sample, key=lambda document: document.size)
-        return [shortest], {shortest.key}
-    if room >= 2 * _SHORTEST_PIECE and left > room / 2:
+                least = PASSAGE_BYTES if candidate.key not in whole else 0 if texts == [candidate.text] else _SCRAP
+                texts = [text for text in texts if len(without_spaces(text)) >= least]
+                if texts and candidate.size <= left and candidate not in chosen:
+                    chosen[candidate] = [_piece_of(candidate, text) for text in texts]
+                    left -= candidate.size
+    return chosen
+
+
+def _take(sample: Sequence[Document], room: float) -> dict[Document, list[Document]]:
+    """Boilerplate is left out, so that training keeps it, unless the corpus holds little else."""
+    if _size(chosen := _choose(sample, room, _boilerplate(sample))) < room / 2:
+        chosen = _choose(sample, room, Passages(b"")) or _choose(sample, 2 * _SHORTEST_PIECE, Passages(b""))
+    return chosen
+
+
+def _size(documents: Iterable[Document]) -> int:
+    return sum(document.size for document in documents)
+
+
+def hold_out(
+    samples: Sequence[Sequence[Document]], shares: Sequence[float], total: float, most: float
+) -> tuple[list[Document], Exclusion]:
+    """`HELD_OUT_SHARE` of `total` bytes, up to `most`. Each sample gives its share, so they have training's mixture."""
+    room = min(most, HELD_OUT_SHARE * total)
+    for _ in range(_ATTEMPTS):
+        takes = (_take(sample, room * share) for sample, share in zip(samples, shares, strict=True))
+        chosen = {source: documents for take in takes for source, documents in take.items()}
+        documents = sorted({document for documents in chosen.values() for document in documents})
+        texts = _BARRIER.join(without_spaces(document.text) for document in documents)
+        exclusion = Exclusion({source.key for source in chosen}, texts)
+        # Where the corpus repeats its text in other cuts, each held-out byte takes several out of training.
+        others = sum(map(_size, samples)) - _size(chosen)
+        repeats = 1 - sum(_size(exclusion.rest_of(sample)) for sample in samples) / max(1, others)
+        if (share := room / total + repeats) <= 1.5 * HELD_OUT_SHARE:
+            break
+        room *= HELD_OUT_SHARE / share
+    if share > 0.5 or not documents:
         raise InputError(
-            "the corpus repeats the same passages so often that too little can be held out for validation; "
-            "remove the repeats, or name other text as data.validation"
+            "the corpus is too short, or repeats the same passages so often, that no text is left to train on once some "
+            "is held out; add other text, or name it as data.validation"
         )
-    return [document for documents in chosen.values() for document in documents], chosen.keys() & whole
-
-
-def hold_out(samples: Iterable[tuple[Sequence[Document], float]]) -> tuple[list[Document], Exclusion]:
-    """Takes so many bytes of each sample of documents.
-
-    Boilerplate, such as a licence or a prompt's template, is left out of them, so that training keeps it.
-    """
-    chosen = [_choose(sample, room) for sample, room in samples]
-    documents = sorted({document for documents, _ in chosen for document in documents})
-    texts = _BARRIER.join(without_spaces(document.text) for document in documents)
-    return documents, Exclusion(set().union(*(keys for _, keys in chosen)), texts)
+    return documents, exclusion
 
 
 def leaked_share(store: TokenStore, name: str) -> float:

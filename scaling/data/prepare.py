@@ -20,7 +20,7 @@ import numpy as np
 from scaling import storage
 from scaling.config import HELD_OUT, DataConfig, Source
 from scaling.data.copies import find_copies
-from scaling.data.held_out import Exclusion, hold_out
+from scaling.data.held_out import HELD_OUT_SHARE, Exclusion, hold_out
 from scaling.data.overlap import PASSAGE_BYTES
 from scaling.data.sampling import Document, fill, groups_of, head, survey
 from scaling.data.sources import Part, open_source
@@ -35,7 +35,6 @@ from scaling.units import format_count
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.05
 SHARD_TOKENS = 2**25
 SURVEYED_BYTES = 4e9  # of files; past this, samples come from the start of every part
 _GROUP_BYTES = 2**21  # of text, handed to the tokenizer at once
@@ -175,10 +174,6 @@ class Preparation:
             if progress.completed == before and any(part.streams for part in self._parts[number]):
                 raise InputError(f"the corpus {self._sources[number].label} holds no text")
 
-    def _nothing_left(self, pool: int) -> InputError:
-        label = self._sources[self._pools[pool][0]].label
-        return InputError(f"{label} has no document left to train on once the validation text is taken out")
-
     def _sample(self, progress: Progress) -> tuple[Exclusion, list[Document], list[Document]]:
         """What training must leave out, the documents held out, and those to train a tokenizer on."""
         data, totals, samples, held_out = self.data, [], [], list[Document]()
@@ -194,16 +189,15 @@ class Preparation:
             total, sample, copied = survey(documents, share * wanted)
             if copied >= 0.01:  # they may be what the study is about, so they stay
                 log.warning("About %.0f%% of the text is exact copies of other documents, and is kept.", 100 * copied)
-            totals.append(total / share)
+            totals.append(total * (1 - copied) / share)
             samples.append(sample)
         if not data.validation:
-            # Each pool gives by its share, so that validation has the mixture of training.
-            room = min(data.held_out_bytes, HELD_OUT_SHARE * min(totals))
-            held_out, exclusion = hold_out(zip(samples, (room * share for share in self._shares), strict=True))
+            held_out, exclusion = hold_out(samples, self._shares, min(totals), data.held_out_bytes)
         for_tokenizer = []
         for number, (sample, share) in enumerate(zip(samples, self._shares, strict=True)):
-            if not (rest := [doc for group in groups_of(sample, _GROUP_BYTES) for doc in exclusion.apply(group)]):
-                raise self._nothing_left(number)
+            if not (rest := exclusion.rest_of(sample)):
+                label = self._sources[self._pools[number][0]].label
+                raise InputError(f"{label} has no document left to train on once the validation text is taken out")
             for_tokenizer += fill(rest, data.tokenizer.sample_bytes * share)
         return exclusion, held_out, for_tokenizer
 

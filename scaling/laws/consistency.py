@@ -11,7 +11,9 @@ from scaling.tables import Table
 
 log = logging.getLogger(__name__)
 
-_MOST_SCATTER = 1.5  # about the trend with size. Extreme shapes of one size differ by less
+# The range of FLOPs over 6ND about their trend with size. In sweeps of one family it is under 1.2, and two families
+# or context lengths can reach about 2.
+_ODD_SCATTER, _IMPOSSIBLE_SCATTER = 1.5, 2.25
 _USUAL = (0.4, 30)  # an embedding costs no FLOPs, and a tiny model's head and attention can cost most of them
 
 
@@ -28,14 +30,14 @@ def check_flops(table: Table, runs: pd.DataFrame, origins: Mapping[str, str]) ->
         "or both with --flops exact"
     )
     conflict = f"{table.name}: the columns {headers[0]!r}, {headers[1]!r} and {headers[2]!r} disagree"
-    if np.ptp(residuals) > 2 * np.log(_MOST_SCATTER):
+    if (scatter := np.exp(np.ptp(residuals))) > _IMPOSSIBLE_SCATTER:
         low, high = residuals.idxmin(), residuals.idxmax()
         raise InputError(
             f"{conflict}: the FLOPs are {ratios[low]:.2g} times 6 × parameters × tokens (6ND) in row {low}, and "
             f"{ratios[high]:.2g} times in row {high}, which their sizes do not explain. {remedy}"
         )
-    if not ratios.between(*_USUAL).all():
+    if scatter > _ODD_SCATTER or not ratios.between(*_USUAL).all():
         log.warning(
-            "%s, unless the models are sparse: the FLOPs are %.2g to %.2g times 6 × parameters × tokens (6ND). %s.",
+            "%s, unless the models are sparse or mixed: the FLOPs are %.2g to %.2g times 6ND. %s.",
             *(conflict, ratios.min(), ratios.max(), remedy),
         )

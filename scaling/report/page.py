@@ -21,6 +21,7 @@ from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
 from scaling.report.sweep import Sweep
 from scaling.settings import digest_of
+from scaling.tables import csv_bytes
 from scaling.units import format_count, number
 
 FIGURES = (  # in the page's order
@@ -182,10 +183,11 @@ def _files_of(names: Iterable[str]) -> set[str]:
 
 def _outputs(out: str) -> Outputs:
     """A report from up to 0.3.0 left no record of its files, but its fits.json names them."""
+    in_study = (*_PAGES, "tokenizers.csv") if storage.exists(storage.join(out, "study.json")) else ()
     with contextlib.suppress(InputError):
         earlier = storage.read_versioned(storage.join(out, "fits.json"), FITS_VERSION, ["refusals"])
-        return Outputs(out, {*_PAGES, *_files_of(earlier.get("figures", FIGURES))})
-    return Outputs(out, _PAGES if storage.exists(storage.join(out, "study.json")) else ())
+        return Outputs(out, {*_PAGES, *in_study, *_files_of(earlier.get("figures", FIGURES))})
+    return Outputs(out, in_study)
 
 
 def _origin(table: pd.DataFrame) -> dict[str, str]:
@@ -225,4 +227,5 @@ def write_page(
         "fits.json": storage.json_bytes(findings.to_dict() | {"figures": list(drawn)}),
         "report.html": page.encode(),
     }
+    files |= {} if tokenizers is None else {"tokenizers.csv": csv_bytes(tokenizers)}
     outputs.write(files, remove=sorted(_files_of(FIGURES)))  # an earlier report's figure must not pass for this one's

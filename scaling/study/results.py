@@ -59,7 +59,6 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
     tasks = write_table(folder, scores)
     files, rules = {"results.csv": tables.csv_bytes(runs)}, None
     tokenizers = tokenizer_table(folder, plan.runs) if plan.runs else None
-    files |= {} if tokenizers is None else {"tokenizers.csv": tables.csv_bytes(tokenizers)}
     if plan.tuned:
         rules, content = fit_rules(runs, plan.tuned)
         files |= {RULES: content.encode()} if content else {}

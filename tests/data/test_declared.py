@@ -121,7 +121,10 @@ def test_transformers_gives_the_same_tokens_under_each_setting(tmp_path, ask_pee
     for (tokenizer, model, kind, legacy), prefix in itertools.product(cases, [None, True, False]):
         given = {"tokenizer_class": kind, "add_prefix_space": prefix, "legacy": legacy}
         settings = {key: value for key, value in given.items() if value is not None}
-        settings["added_tokens_decoder"] = {tokenizer.get_vocab_size(): {"content": "<new>", "normalized": False}}
+        added = {token["id"]: token for token in json.loads(tokenizer.to_str())["added_tokens"]}
+        settings["added_tokens_decoder"] = {
+            number: {key: value for key, value in token.items() if key != "id"} for number, token in added.items()
+        } | {tokenizer.get_vocab_size(): {"content": "<new>", "normalized": False}}
         folder = tmp_path / str(len(folders))
         folders.append(write(folder, tokenizer, tokenizer_config=settings, config={"model_type": model}))
     question = {"folders": folders, "texts": TEXTS}

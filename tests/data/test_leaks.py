@@ -119,7 +119,17 @@ def test_boilerplate_stays_in_training_and_out_of_the_held_out_text(tmp_path):
     store = build(tmp_path, sources="a.jsonl")
     validation, trained = texts_of(store, store.validation["held_out"]), training(store)
     assert set(trained) < set(texts) and not windows(validation) & windows(trained)
-    assert 0.044 < size(validation) / size(texts) < 0.052
+    assert 0.044 < 1 - size(trained) / size(texts) < 0.052
+
+
+@pytest.mark.parametrize("copies", [3, 40])
+@pytest.mark.parametrize("mark", ["", "copy {}\n"], ids=["exact", "marked"])
+def test_the_share_is_of_the_distinct_text_however_often_it_is_repeated(tmp_path, copies, mark):
+    texts = ["".join(lines(6, seed)) for seed in range(100)]
+    write_jsonl(tmp_path / "a.jsonl", [mark.format(copy) + text for copy in range(copies) for text in texts])
+    store = build(tmp_path, sources="a.jsonl")
+    validation, trained = texts_of(store, store.validation["held_out"]), set(training(store))
+    assert 0.03 < size(validation) / size(texts) < 0.08 and not windows(validation) & windows(trained)
 
 
 def test_a_corpus_that_only_repeats_itself_is_refused(tmp_path):

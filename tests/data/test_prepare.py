@@ -32,13 +32,13 @@ def texts_of(store, shards):
 
 
 def test_each_document_is_kept_or_held_out_and_no_duplicate_leaks(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_TOKENS", 9000)
+    monkeypatch.setattr(prepare, "SHARD_TOKENS", 4000)
     monkeypatch.setattr(prepare, "_GROUP_BYTES", 5000)
-    texts = [f"{text}三" for text in prose(100)]
+    texts = [f"{text}三" for text in prose(100, words=60)]
     files = [write_jsonl(tmp_path / "a.jsonl", texts), write_jsonl(tmp_path / "b.jsonl", texts[::-1])]
     store = build(tmp_path, sources=list(map(str, files)))
     held_out = texts_of(store, store.validation["held_out"])
-    assert 5 <= len(held_out) == len(set(held_out)) <= 11
+    assert 4 <= len(held_out) == len(set(held_out)) <= 5
     assert texts_of(store, store.train[0]) == [text for text in texts + texts[::-1] if text not in held_out]
     assert len(store.train[0]) > 3
     assert store.validation["held_out"][0].text_bytes == len("".join(held_out).encode())
@@ -126,7 +126,7 @@ def test_a_store_refuses_another_tokenizer_a_short_shard_and_a_newer_format(tmp_
 
 
 @pytest.mark.parametrize(
-    ("texts", "message"), [([], "holds no text"), ([" \n"], "holds no text"), (["a"] * 9, "no document left")]
+    ("texts", "message"), [([], "holds no text"), ([" \n"], "holds no text"), (["a"] * 9, "no text is left")]
 )
 def test_too_little_text_is_refused(tmp_path, texts, message):
     write_jsonl(tmp_path / "a.jsonl", texts)

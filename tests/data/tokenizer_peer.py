@@ -1,4 +1,4 @@
-"""The tokens and texts that stock `transformers` gives with each folder's tokenizer. It runs in the peer's environment."""
+"""What stock `transformers` makes of each folder's tokenizer. It runs in the peer's environment."""
 
 import json
 import sys

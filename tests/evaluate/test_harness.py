@@ -100,7 +100,9 @@ def test_every_shared_task_agrees_item_by_item(ask_peer, shared_data, tmp_path, 
         for item, (requests, responses) in zip(ours, items, strict=True):
             assert set(np.atleast_1d(item["prompt"])) == {request[0] for request in requests}, result.task
             if case["generation"]:
-                assert item["generation"].strip() == responses[0].strip(), result.task
+                # Beside a byte that is no character, `transformers` replaces the whole characters of its run too.
+                theirs = ".*".join(map(re.escape, re.split("\ufffd+", responses[0].strip())))
+                assert re.fullmatch(theirs, item["generation"].strip(), re.DOTALL), result.task
             else:
                 worst = max(worst, np.abs(np.subtract(item["logprobs"], [found[0] for found in responses])).max())
                 assert item["is_greedy"] == [found[1] for found in responses], result.task

@@ -20,7 +20,7 @@ STAGES = [
     ("scaling.evaluate.evaluation", "score_spans"),
     ("scaling.tune.training", "place"),
     ("scaling.tune.tuned", "place"),
-    ("scaling.report.page", "_make_room"),
+    ("scaling.report.page", "_outputs"),
 ]
 
 

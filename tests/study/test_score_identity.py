@@ -133,7 +133,7 @@ def test_a_description_is_filled_in_from_the_item(tmp_path):
     "prompt",
     [
         "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
-        "{% set long = q * 999 %}{% for i in long %}{% for j in long %}{% for k in long %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% set long = q * 99999 %}{% for i in long %}{% for j in long %}{% endfor %}{% endfor %}",
         "{% macro twice(n) %}{% if n %}{{ twice(n - 1) }}{{ twice(n - 1) }}{% endif %}{% endmacro %}{{ twice(60) }}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ q * 99999999999 }}",

@@ -123,4 +123,4 @@ def test_scores_as_people_write_them(top, label, expected):
         with pytest.raises(InputError, match=expected):
             to_example(task, row)
     else:
-        assert to_example(task, row).item[3:] == (1, expected)
+        assert to_example(task, row).item[3:5] == (1, expected)
