@@ -121,8 +121,8 @@ def hold_out(
         room *= HELD_OUT_SHARE / share
     if share > 0.5 or not documents:
         raise InputError(
-            "the corpus is too short, or repeats the same passages so often, that no text is left to train on once some "
-            "is held out; add other text, or name it as data.validation"
+            "the corpus is too short, or repeats the same passages so often, that no text is left to train on once "
+            "some is held out; add other text, or name it as data.validation"
         )
     return documents, exclusion
 

@@ -13,18 +13,19 @@ import numpy as np
 PASSAGE_BYTES = 100  # about 22 words of English
 _WINDOW = 48  # any passage covers a whole one, wherever it starts
 _SPACES = b" \t\n\r\v\f"
-_CHUNK = 2**18  # windows that are hashed at once
+_CHUNK = 2**16  # windows that are hashed at once
 
 
 def without_spaces(text: str) -> bytes:
     return text.encode().translate(None, _SPACES)
 
 
-def _hashes(content: bytes, starts: np.ndarray) -> np.ndarray:
-    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(content, np.uint8), _WINDOW)
-    hashes = np.zeros(len(starts), np.uint64)
-    for word in windows[starts].view("<u8").T:
-        hashes = (hashes ^ word) * 0x9E3779B97F4A7C15
+def _hashes(content: bytes, starts: np.ndarray | slice) -> np.ndarray:
+    words = np.ndarray((len(content) - 7,), "<u8", content, strides=(1,))  # the one that starts at each byte
+    hashes = np.zeros_like(words[: len(content) - _WINDOW + 1][starts])
+    for offset in range(0, _WINDOW, 8):
+        hashes ^= words[offset : len(content) - _WINDOW + 1 + offset][starts]
+        hashes *= 0x9E3779B97F4A7C15
         hashes ^= hashes >> 32
     return hashes
 
@@ -43,7 +44,7 @@ class Passages:
     def __init__(self, content: bytes, times: int = 1) -> None:
         table = np.empty(max(0, len(content) - _WINDOW + 1), np.uint64)
         for start in range(0, len(table), _CHUNK):
-            table[start : start + _CHUNK] = _hashes(content, np.arange(start, min(len(table), start + _CHUNK)))
+            table[start : start + _CHUNK] = _hashes(content, slice(start, start + _CHUNK))
         table.sort()
         self._table: np.ndarray = table if times == 1 else table[times - 1 :][table[times - 1 :] == table[: 1 - times]]
 
