@@ -7,7 +7,8 @@ import pandas as pd
 _COUNTED = {
     "cut": "lost part of their text to fit the context",
     "ties": "have choices that tie for first place, and count as a guess among those",
-    "unreachable": "have no right answer that generation can give within `max_tokens`, `stop` and the tokenizer",
+    "unreachable": "have no right answer that `max_tokens`, `stop`, the context and the tokenizer let the model write",
+    "unknown": "hold text that the tokenizer turns into its unknown token, which flatters their log-probability",
 }
 
 
@@ -28,8 +29,7 @@ def _whose(rows: pd.DataFrame) -> str:
 
 
 def describe_caveats(scores: pd.DataFrame) -> Iterator[str]:
-    scores = scores.reindex(columns=["model", "task", "setting", "shots", "shots_used", "items", *_COUNTED])
-    scores["items"] = pd.to_numeric(scores["items"], errors="coerce")
+    scores = scores.reindex(columns=["model", "task", "setting", "shots", "shots_used", "items", "dtype", *_COUNTED])
     for (task, setting, shots), rows in scores.groupby(["task", "setting", "shots"], sort=False, dropna=False):
         title = f"{task}, {shots:g} shots" if shots > 0 else f"{task}, {setting}"
         if len(none := rows[~happened(rows)]):
@@ -43,3 +43,6 @@ def describe_caveats(scores: pd.DataFrame) -> Iterator[str]:
         for column, words in _COUNTED.items():
             if len(some := rows[rows[column] > 0]):
                 yield f"{title}: for {_whose(some)}, {_span(some[column])} of {_span(some['items'])} items {words}."
+    for task, kinds in scores["dtype"].replace("", None).dropna().groupby(scores["task"], sort=False):
+        if kinds.nunique() > 1:
+            yield f"{task}: these scores were taken in {' and '.join(kinds.unique())}, which round differently."

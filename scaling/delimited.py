@@ -9,6 +9,7 @@ from scaling.errors import InputError
 
 SEPARATORS = ",;\t|"
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"((?:[^"]|"")*+)"(?![^\t\r\n])')
+_INDENT = re.compile(' ++(?!")')
 Row = tuple[int, list[str]]
 
 
@@ -26,17 +27,22 @@ def _quotes_are_text(name: str, table: str) -> bool:
         return True
     header, *rows = (line.split("\t") for line in re.split("[\r\n]+", table) if line.strip())
     quoted = _QUOTED_CELL.findall(table)
-    if not quoted or any(cell.startswith('"') for cell in header) or any(len(row) != len(header) for row in rows):
+    width = max((number for number, cell in enumerate(header, 1) if cell), default=0)  # some lines end in a spare tab
+    is_ragged = any(len(row) < width or any(row[width:]) for row in rows)
+    if not quoted or is_ragged or any(cell.startswith('"') for cell in header) or any('""' in cell for cell in quoted):
         return False
     if spanning := [cell for cell in quoted if re.search("[\t\r\n]", cell)]:
-        if len(header) > 1 and all(cell.strip() for row in rows for cell in row):  # each line is a whole row
+        if any("\n\t" in cell for cell in spanning):  # indented code
+            return False
+        if width > 1 and all(cell.count("\t") > 1 for cell in spanning):  # too many tabs to fall into columns by chance
             return True
         raise InputError(
             f"{name}: the quotation marks around {spanning[0]!r:.60} may be text, or may join several lines into one "
             "cell. Save the table as CSV or JSON Lines"
         )
-    is_needed = all(re.search('[",]', cell) for cell in quoted)
-    return not (is_needed or any(all(cell.startswith('"') for cell in column) for column in zip(*rows, strict=True)))
+    columns = list(zip(*(row[:width] for row in rows), strict=True))
+    as_excel = all(("," in cell) == cell.startswith('"') for column in columns for cell in column)
+    return not (as_excel or any(all(cell.startswith('"') for cell in column) for column in columns))
 
 
 def rows_from(name: str, text: str, separator: str, header_row: int) -> Iterator[Row]:
@@ -48,18 +54,21 @@ def rows_from(name: str, text: str, separator: str, header_row: int) -> Iterator
         next(titles)
     table = lines.read()
     # A space after a separator is text, unless the header has them too, as in a table that was typed.
-    is_spaced = f"{separator} " in re.split("[\r\n]", table, maxsplit=1)[0]
+    is_spaced = f"{separator} " in re.sub('"[^"]*"', '""', re.split("[\r\n]", table, maxsplit=1)[0])
     is_plain = separator == "\t" and '"' in table and _quotes_are_text(name, table)
     reader = csv.reader(
-        io.StringIO(table, newline=""),
+        lines := io.StringIO(table, newline=""),
         delimiter=separator,
         skipinitialspace=is_spaced,
         quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
         strict=True,  # or a quote left open would swallow the rows after it
     )
-    number = header_row - 1
+    number, start = header_row - 1, 0
     try:
         for number, cells in enumerate(reader, header_row):
+            if is_spaced and cells and (indent := _INDENT.match(table, start)):  # no separator comes before this space
+                cells[0] = indent[0] + cells[0]
+            start = lines.tell()
             yield number, cells
     except csv.Error as error:
         raise InputError(f"{name}, row {number + 1}: check its quotes ({error})") from error

@@ -148,6 +148,20 @@ def test_quotation_marks_in_a_plain_tsv_are_text(tmp_path, texts):
     assert texts_in(saved(tmp_path, "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts), "a.tsv")) == texts
 
 
+def test_a_plain_tsv_with_spare_tabs(tmp_path):
+    assert texts_in(saved(tmp_path, 'text\tlabel\n"a\t1\t\nb"\t1\t\n', "a.tsv")) == ['"a', 'b"']
+
+
+@pytest.mark.parametrize("texts", [["Prices\ntea\t3", 'She said "hi"'], ["def f():\n\treturn 1"]])
+def test_a_tsv_that_pandas_quoted(tmp_path, texts):
+    assert texts_in(saved(tmp_path, pd.DataFrame({"id": 1, "text": texts}).to_csv(sep="\t", index=False))) == texts
+
+
+@pytest.mark.parametrize("content", ["text, label\n  a, 1\n", '"notes, if any",text\n,  a\n'])
+def test_indentation_is_text_where_it_follows_no_spaced_separator(tmp_path, content):
+    assert texts_in(saved(tmp_path, content)) == ["  a"]
+
+
 def test_a_tsv_of_one_column(tmp_path):
     assert texts_in(saved(tmp_path, "text\nyes, please\n", "a.tsv")) == ["yes, please"]
     with pytest.raises(InputError, match="may join several lines"):

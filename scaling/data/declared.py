@@ -8,7 +8,8 @@ from scaling import storage
 from scaling.errors import InputError
 
 SETTINGS = "tokenizer_config.json"
-FILES = (SETTINGS, "special_tokens_map.json", "chat_template.jinja")
+_TEMPLATES = "additional_chat_templates"
+FILES = (SETTINGS, "special_tokens_map.json", "chat_template.jinja", f"{_TEMPLATES}/*.jinja")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")  # these classes take tokenizer.json as it is
 Json = dict[str, Any]
@@ -23,7 +24,7 @@ def optional_json(folder: str, name: str) -> Json:
 
 
 def read_settings(folder: str) -> Json:
-    """tokenizer_config.json, with what the other two files add to it."""
+    """tokenizer_config.json, with what the other files add to it."""
     settings, special = (optional_json(folder, name) for name in FILES[:2])
     settings = special | settings if "added_tokens_decoder" in settings else settings | special
     if (
@@ -32,8 +33,14 @@ def read_settings(folder: str) -> Json:
         and optional_json(folder, "config.json").get("model_type") == "llama"
     ):
         settings["tokenizer_class"] = _GENERIC[0]  # that type of model has no class of its own
-    if storage.exists(template := storage.join(folder, FILES[2])):
-        settings["chat_template"] = storage.read_bytes(template).decode(errors="replace")
+    paths = {"default": storage.join(folder, FILES[2])}
+    paths |= {
+        name.removesuffix(".jinja"): storage.join(folder, _TEMPLATES, name)
+        for name in storage.names_in(storage.join(folder, _TEMPLATES))
+    }
+    if templates := {name: storage.read_bytes(path).decode() for name, path in paths.items() if storage.exists(path)}:
+        named = [{"name": name, "template": text} for name, text in templates.items()]
+        settings["chat_template"] = templates["default"] if list(templates) == ["default"] else named
     return {key: value for key, value in settings.items() if key != "auto_map"}  # which names code to run
 
 
@@ -84,7 +91,7 @@ def apply_settings(content: bytes, settings: Json) -> bytes:
     if kind not in _GENERIC and (prefix is not None or kind.startswith("LlamaTokenizer")):
         _set_prefix_space(definition, prefix is not False, bool(settings.get("legacy")))
     added = {token["content"]: token for token in definition.setdefault("added_tokens", [])}
-    for number, token in settings.get("added_tokens_decoder", {}).items():
+    for number, token in (settings.get("added_tokens_decoder") or {}).items():
         known = added.setdefault(token["content"], {"id": int(number), **dict.fromkeys(_FLAGS, False)})
         known |= {key: token[key] for key in ("content", *_FLAGS) if key in token}
     plain = tokenizers.Tokenizer.from_buffer(content)

@@ -6,22 +6,24 @@ from collections.abc import Iterable
 
 from scaling.errors import InputError
 
-_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)[^/]*")
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)[^/.]*(\.[^/]*)?")
 
 
 def missing_parts(folder: str, names: Iterable[str]) -> list[str]:
     """What each set of files lacks, in words. A folder with two versions of one set is refused."""
-    sets: dict[str, dict[int, dict[int, str]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
+    sets = collections.defaultdict(list)
     for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        sets[match[1]][int(match[3])][int(match[2])] = match[0]
+        sets[match[1], match[4]].append(match)
     missing = []
-    for versions in sets.values():
-        examples = [min(parts.values()) for parts in versions.values()]
-        if len(versions) > 1:
-            raise InputError(
-                f"{folder} holds two versions of one dataset, as in {' and '.join(examples[:2])}; keep one"
-            )
-        ((count, parts),) = versions.items()
-        if len(parts) < count:
-            missing.append(f"{count - len(parts)} of the {count} parts that {examples[0]} belongs to")
+    for first, *others in sets.values():
+        count, numbers = int(first[3]), {int(first[2]): first}
+        for other in others:
+            rival = first if other[3] != first[3] else numbers.setdefault(int(other[2]), other)
+            if rival is not other:
+                raise InputError(
+                    f"{folder} holds two versions of one dataset, as in {rival[0]} and {other[0]}; keep one"
+                )
+        # Parts are numbered from 0 or from 1.
+        if absent := count - max(sum(start <= number < start + count for number in numbers) for start in (0, 1)):
+            missing.append(f"{absent} of the {count} parts that {first[0]} belongs to")
     return missing

@@ -4,6 +4,7 @@ import abc
 import functools
 import hashlib
 import io
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ class Tokenizer(abc.ABC):
     vocab: int
     separator: int  # stands before each document; no text encodes to it
     boundaries: list[int]  # the tokens that start, end or pad a document
+    unknown: int | None  # what text becomes that has no other token
     special_as_text = True  # a literal "<|endoftext|>" is text, as it must be in a corpus
 
     def __init__(self, content: bytes) -> None:
@@ -56,6 +58,7 @@ class SentencePiece(Tokenizer):
         self.vocab, self.separator = self._processor.vocab_size(), self._processor.eos_id()
         self.boundaries = [self.separator, self._processor.bos_id(), self._processor.pad_id()]
         mark = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        self.unknown = None if all(map(self._processor.is_byte, mark)) else self._processor.unk_id()
         # A model that puts a space before each text would put one after each mark too.
         can_escape = all(map(self._processor.is_byte, mark)) and self._processor.normalize("a") == "a"
         self._spelt_mark = mark if can_escape else []
@@ -149,6 +152,11 @@ class JsonTokenizer(Tokenizer):
     def boundaries(self) -> list[int]:  # type: ignore[override]
         found = (self.declared(role) for role in ("eos_token", "bos_token", "pad_token"))
         return [*self.opening, *(token for token in found if token is not None)]
+
+    @functools.cached_property
+    def unknown(self) -> int | None:  # type: ignore[override]
+        model = json.loads(self.content)["model"]
+        return model.get("unk_id", self.token(model.get("unk_token") or ""))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def _answer(
     model: LanguageModel, task: Task, items: Sequence[Item], prompts: list[Prompt], advance: Advance
 ) -> list[Record]:
     spans = [span for prompt in prompts for span in prompt.spans]
-    share = 0.5 if task.generates else 1
+    share, unknown = 0.5 if task.generates else 1, model.tokenizer.unknown
     scores = iter(score_spans(model.runner, spans, lambda done: advance(done * share * len(items) / len(spans))))
     records: list[Record] = []
     for item, prompt in zip(items, prompts, strict=True):
@@ -73,7 +73,10 @@ def _answer(
                 "answers": item.answers,
                 "label": item.label,
                 "logprobs": logprobs,
-                "is_greedy": is_greedy,
+                "is_greedy": [
+                    greedy and unknown not in span.tokens[span.start :]
+                    for greedy, span in zip(is_greedy, prompt.spans, strict=True)
+                ],
                 "tokens": [len(span.tokens) - span.start for span in prompt.spans],
                 "vocab": model.config.vocab,
                 "shots": prompt.shots,
@@ -84,10 +87,12 @@ def _answer(
             records[-1] |= {"score": item.score, "predicted": expected_score(logprobs, task.values)}
     if task.generates:
         written = write_answers(model, task, prompts, lambda done: advance(done * share))
-        for record, new in zip(records, written, strict=True):
+        for record, new, item, prompt in zip(records, written, items, prompts, strict=True):
+            room = model.config.context + 1 - prompt.spans[0].start
             record |= {
                 "generation": new.text,
                 "finish": new.finish,
+                "reachable": is_reachable(task, item, model.vocabulary, room),
                 "matches": matches(task, new.text, record["answers"]),
             }
     return records
@@ -156,20 +161,35 @@ class Evaluation:
             raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
         return stride if self.task.text else None
 
-    def _unreachable(self, model: LanguageModel) -> int:
-        if not self.task.generates:
+    def _unknown(self, model: LanguageModel) -> int:
+        """How many items have the unknown token scored. A model predicts it easily, whatever it stands for."""
+        texts = [document.text for document in self.documents] or [" ".join(item.answers) for item in self.items]
+        if (unknown := model.tokenizer.unknown) is None:
             return 0
-        return sum(not is_reachable(self.task, item, model.vocabulary, model.config.context) for item in self.items)
+        found = [tokens == unknown for tokens in model.tokenizer.encode(texts)]
+        if 2 * sum(each.sum() for each in found) > sum(map(len, found)):
+            raise InputError(
+                f"the tokenizer of {model.stored.name} has no tokens for most of the text of {self.task.name}, "
+                f"such as {texts[0]!r:.40}, so a score would mean nothing"
+            )
+        return sum(bool(each.any()) for each in found)
+
+    def _check_reachable(self, model: LanguageModel, reachable: Iterable[bool]) -> None:
+        if "exact_match" in self.task.measured and not any(reachable):
+            raise InputError(
+                f"{model.stored.name} can generate none of the right answers of {self.task.name}, such as "
+                f"{self.items[0].answers[0]!r:.60}. They must fit in `max_tokens` ({self.task.max_tokens}) and, after "
+                f"their prompt, in its context ({model.config.context}). If its tokenizer changes their case or "
+                "spacing, set `ignore_case` or `ignore`"
+            )
 
     def check(self, model: LanguageModel) -> None:
         """Refuses what this model cannot be scored on, without reading its weights."""
         self._stride(model)
-        if "exact_match" in self.task.measured and self._unreachable(model) == len(self.items):
-            raise InputError(
-                f"{model.stored.name} can generate none of the right answers of {self.task.name}, such as "
-                f"{self.items[0].answers[0]!r:.60}. Raise `max_tokens` ({self.task.max_tokens}) if they are longer, or "
-                "set `ignore_case` or `ignore` if its tokenizer changes them"
-            )
+        self._unknown(model)
+        self._check_reachable(
+            model, (is_reachable(self.task, x, model.vocabulary, model.config.context) for x in self.items)
+        )
 
     @functools.cached_property
     def items_id(self) -> str:
@@ -237,6 +257,8 @@ class Evaluation:
         estimates = {name: estimate(METRICS[task.kind][name], by_seed) for name in task.measured}
         used, cut = (np.array([[r.get(key, 0) for r in records] for records in by_seed]) for key in ("shots", "cut"))
         tied = [[task.kind == "choices" and winners(r["logprobs"]).max() < 1 for r in records] for records in by_seed]
+        reachable = np.array([[record.get("reachable", True) for record in records] for records in by_seed])
+        self._check_reachable(model, reachable.flat)
         return Result(
             model=model.stored.name,
             step=model.stored.step,
@@ -258,7 +280,8 @@ class Evaluation:
             dtype=model.backend.precision,
             saved=list(folders),
             ties=int(np.any(tied, 0).sum()),
-            unreachable=self._unreachable(model),
+            unreachable=int((~reachable).any(0).sum()),
+            unknown=self._unknown(model),
             items_id=self.items_id,
             protocol_id=self._protocol_id(shots),
         )

@@ -46,9 +46,9 @@ def check_stops(task: Task, item: Item, where: str) -> None:
         )
 
 
-def is_reachable(task: Task, item: Item, vocabulary: Vocabulary, context: int) -> bool:
-    """Whether a right answer fits in the tokens that may be generated, and comes through the tokenizer unchanged."""
-    forms, room = _forms(task, item), min(task.max_tokens, context)
+def is_reachable(task: Task, item: Item, vocabulary: Vocabulary, room: int) -> bool:
+    """Whether a right answer fits in `max_tokens` and the `room` left, and comes through the tokenizer unchanged."""
+    forms, room = _forms(task, item), min(task.max_tokens, room)
     for tokens in vocabulary.tokenizer.encode([space + form for form in forms for space in (" ", "")]) if forms else ():
         is_changed = "exact_match" in task.measured and not matches(
             task, vocabulary.tokenizer.decode(tokens.tolist()), item.answers

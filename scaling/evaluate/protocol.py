@@ -46,6 +46,7 @@ class Result:
     saved: list[str]  # for each seed, the folder with the items' prompts and results
     ties: int = 0  # items whose likeliest choices the model scored alike
     unreachable: int = 0  # items none of whose right answers this model could have generated
+    unknown: int = 0  # items whose answers or text hold the tokenizer's unknown token
     # Scores compare only where these agree. Results from up to 0.3.0 have none.
     items_id: str | None = None  # a digest of the items
     protocol_id: str | None = None  # of how they were put: the shots drawn, the description, the fine-tune's settings

@@ -64,7 +64,10 @@ def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
         "split_special_tokens": tokenizer.special_as_text,
     }
     if vocabulary.ends and not stored.declared:
-        settings |= {"bos_token": names(vocabulary.start)}
+        # A run starts each document with its separator, and reads a chat template's markers as text.
+        settings = {key: x for key, x in settings.items() if key != "chat_template"} | {
+            "bos_token": names(vocabulary.start)
+        }
     if vocabulary.ends and not settings.get("eos_token"):
         settings = {"bos_token": names(vocabulary.start)} | settings | {"eos_token": names(vocabulary.ends[0])}
     return {"tokenizer.json": definition | {"truncation": None, "padding": None}, "tokenizer_config.json": settings}

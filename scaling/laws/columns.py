@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from scaling.errors import InputError
+from scaling.laws.losses import held_out_measure
 from scaling.tables import Table
 from scaling.units import fold
 
@@ -58,12 +59,12 @@ SCORE_NAMES = {
     "value": ("value", "score result"),
     "stderr": ("stderr standarderror se",),
     "shots": ("shots nshots numshots numfewshot",),
-    **{name: (name.replace("_", ""),) for name in ("chance", "shots_used", "cut", "ties", "unreachable", *SCORED_ON)},
+    **{
+        name: (name.replace("_", ""),)
+        for name in ("chance", "shots_used", "cut", "ties", "unreachable", "unknown", *SCORED_ON)
+    },
     **{name: NAMES[name] for name in ("step", "params", "tokens", "flops", "loss")},
 }
-_MEASURES = {"loss": {"loss"}, "perplexity": {"perplexity", "ppl"}, "bits_per_byte": {"bpb"}}
-_HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev", "heldout"}
-_NOT_A_MEASURE = {"train", "std", "stderr", "se", "step", "time", "delta", "aux", "z"}
 _UNITS = {
     **dict.fromkeys(("k", "thousands"), 1e3),
     **dict.fromkeys(("m", "million", "millions"), 1e6),
@@ -98,16 +99,8 @@ def _split_unit(header: str) -> tuple[str, float]:
     return _squash(header), 1.0
 
 
-def _held_out_measure(header: str) -> str | None:
-    """The quantity of a header such as `eval/loss/c4` or `c4_val_ppl`."""
-    words = set(re.findall("[a-z]+", fold(header).replace("bits_per_byte", "bpb")))
-    if words & _HELD_OUT and not words & _NOT_A_MEASURE:
-        return next((quantity for quantity, names in _MEASURES.items() if words & names), None)
-    return None
-
-
 def is_known(header: str) -> bool:
-    return len(header) < 100 and (_split_unit(header)[0] in _KNOWN or bool(_held_out_measure(header)))
+    return len(header) < 100 and (_split_unit(header)[0] in _KNOWN or bool(held_out_measure(header)))
 
 
 def canonical(mapping: Mapping[str, str]) -> dict[str, str]:
@@ -147,12 +140,6 @@ def find(
     }
     for group in names[quantity]:
         found = [Column(header, unit) for header, (name, unit) in free.items() if name in group.split()]
-        if names is NAMES and quantity in _MEASURES:
-            # Beside `loss`, a column such as `loss_test` is one set that it may stand for, as in our own tables.
-            own = tuple(fold(column.header) + "_" for column in found)
-            others = [h for h in table.cells if h not in free and fold(h) not in taken and not fold(h).startswith(own)]
-            if not any(_held_out_measure(column.header) for column in found):
-                found += [Column(header) for header in others if _held_out_measure(header) == quantity]
         if len(found) > 1:
             first, second = found[0].header, found[1].header
             remedy = f"choose with --column '{quantity}={first}'" if names is NAMES else "rename one"

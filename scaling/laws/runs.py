@@ -14,6 +14,7 @@ from scaling.errors import InputError
 from scaling.laws import columns
 from scaling.laws.columns import Column
 from scaling.laws.consistency import check_flops
+from scaling.laws.losses import name_the_loss
 from scaling.tables import SUMMARIES, Table, is_missing, read_table
 from scaling.units import fold
 
@@ -123,6 +124,11 @@ def _open(source: Source, mapping: Mapping[str, str]) -> Table:
 def read_runs(source: Source, reading: Reading, needed: Collection[str]) -> Runs:
     mapping = columns.canonical(reading.mapping)
     table = _open(source, mapping)
+    if not mapping.keys() & set(_LOSSES) and "loss" in needed:
+        first = next(
+            ((name, found.header) for name in _LOSSES[:3] if (found := columns.find(table, name, mapping))), None
+        )
+        mapping |= name_the_loss(table, dict([first] if first else []))
     unwanted, unfinished = _set_aside(table, mapping, reading)
     left_out = pd.concat([unwanted, unfinished]).sort_index()
     reader = _Reader(table, mapping, table.cells.index.difference(left_out.index))

@@ -7,8 +7,8 @@ _ITEMS, _PROTOCOL = ["split", "items", "items_id"], ["dtype", "protocol_id"]
 
 def _ranks(rows: pd.DataFrame, keys: list[str]) -> pd.Series:
     """0 for the group that scores the most items in all, 1 for the next, and so on."""
-    groups = rows.groupby(keys, sort=False).ngroup()
-    sizes = pd.to_numeric(rows["items"], errors="coerce").fillna(1).groupby(groups).sum()
+    groups = rows.groupby(keys, dropna=False, sort=False).ngroup()
+    sizes = rows["items"].fillna(1).groupby(groups).sum()
     return groups.map(sizes.rank(method="first", ascending=False).astype(int) - 1)
 
 
@@ -16,7 +16,7 @@ def _name(task: str, rows: pd.DataFrame, own: pd.DataFrame) -> str:
     """With what sets `own` apart from the task's other `rows`."""
     first, words = own.iloc[0], []
     if len(sets := rows[_ITEMS].drop_duplicates()) > 1:
-        words += [first["split"], first["items"] and f"{first['items']} items"]
+        words += [first["split"], f"{first['items']:.0f} items" if first["items"] > 0 else ""]
         is_alike = ((sets["split"] == first["split"]) & (sets["items"] == first["items"])).sum() > 1
         words += [first["items_id"][:6] or "unknown items"] * int(is_alike)
     if first["protocol_rank"]:

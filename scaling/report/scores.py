@@ -24,6 +24,7 @@ SETTINGS = ("zero-shot", "one-shot", "few-shot", "fine-tuned")
 COMPANIONS = ("choice_prob", "logprob", "perplexity", "ppl")  # continuous, the most telling first
 MODEL = ["model", "step"]
 _MAX_APART = 4  # more tasks than this are shown by their mean
+_IDS = [name for name in columns.SCORED_ON if name != "items"]
 _TEXTS = ("model", "task", "setting", "metric", "note")
 
 
@@ -63,13 +64,11 @@ def read_scores(source: Source) -> "Scores":
     if rows.empty:
         raise InputError(f"{table.name} has no score in its column {found['value'].header!r}")
     frame = pd.DataFrame(np.nan, index=rows, columns=list(columns.SCORE_NAMES)).assign(
-        metric="score", note="", **dict.fromkeys(columns.SCORED_ON, "")
+        metric="score", note="", **dict.fromkeys(_IDS, "")
     )
     for name, column in found.items():
-        if name == "note" or name in columns.SCORED_ON:
-            frame[name] = table.cells[column.header].map(
-                lambda cell: "" if is_missing(cell) else str(cell).strip().removesuffix(".0")
-            )
+        if name == "note" or name in _IDS:
+            frame[name] = table.cells[column.header].map(lambda cell: "" if is_missing(cell) else str(cell).strip())
         elif name in _TEXTS:
             frame[name] = table.labels(column.header, rows)
         else:

@@ -1,5 +1,6 @@
 """tasks.csv. Each score has a record of its own, and the table is rebuilt from all, so none replaces another."""
 
+import collections
 import contextlib
 import io
 import json
@@ -26,7 +27,7 @@ _IDENTITY = ["model", "step", "task", "setting", "shots", "metric", "split", "it
 def score_rows(result: Result, fine_tuned: bool = False) -> list[Record]:
     """A row a score, as in tasks.csv."""
     setting = "fine-tuned" if fine_tuned else "few-shot" if result.shots else "zero-shot"
-    counts = ("split", "items", "shots_used", "shortened", "cut", "ties", "unreachable", *_IDS)
+    counts = ("split", "items", "shots_used", "shortened", "cut", "ties", "unreachable", "unknown", *_IDS)
     return [
         {"model": result.model, "step": result.step, "params": result.params, "task": result.task}
         | {"setting": setting, "shots": result.shots, "metric": metric}
@@ -106,14 +107,15 @@ def _of_units(folder: StudyFolder, plan: Plan) -> Iterator[Record]:
 
 def _evaluated(folder: StudyFolder, plan: Plan) -> list[Record]:
     order, rows = {run.id: number for number, run in enumerate(plan.runs)}, []
-    weights: dict[tuple[str, int | None], str | None] = {}
-    for record in folder.evaluated().values():
+    records, weights = folder.evaluated().values(), collections.defaultdict(set)
+    for record in records:
+        weights[record["rows"][0]["model"], record["rows"][0]["step"]].add(record.get("weights"))
+    for record in records:
         model, step = record["rows"][0]["model"], record["rows"][0]["step"]
         if record["run"] is None:
-            own = record.get("weights")
             # Another model may go by the same name, such as a run of another study.
-            if model in order or weights.setdefault((model, step), own) != own:
-                model = f"{model} ({(own or 'earlier')[:7]})"
+            if model in order or len(weights[model, step] - {None}) > 1:
+                model = f"{model} ({(record['weights'] or 'earlier')[:7]})"
         elif model not in order or record["run"] != digest_of(folder.run(model).description()):
             continue
         rows += [row | {"model": model} for row in record["rows"]]

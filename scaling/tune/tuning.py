@@ -206,8 +206,7 @@ def finetune(
     protocol = validate(Protocol, {"limit": limit}, "finetune")
     evaluation = Evaluation(task, protocol, None if data is None else storage.absolute(data))
     base = model if isinstance(model, StoredModel) else open_model(model, step)
-    if not task.choices:
-        evaluation.check(LanguageModel(base, mesh=execution.mesh))
+    evaluation.check(LanguageModel(base, mesh=execution.mesh))
     folder = TuningFolder(storage.absolute(out))
     work = _Finetune(base, evaluation, folder, settings, execution)
 

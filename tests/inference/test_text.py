@@ -91,6 +91,15 @@ def test_transformers_reads_the_same_declarations_after_an_export(published, ask
     assert before == after and before["roles"]["pad_token"] == "<pad>"
 
 
+def test_named_chat_templates_survive_an_export(published, tmp_path, ask_peer):
+    (published[0] / "additional_chat_templates").mkdir()
+    (published[0] / "additional_chat_templates/tools.jinja").write_text("tools")
+    scaling.export_model(published[0], tmp_path / "named")
+    question = {"folders": [str(published[0]), str(tmp_path / "named")], "texts": ["a"]}
+    before, after = ask_peer(Path(__file__).parents[1] / "data/tokenizer_peer.py", question)
+    assert before == after and after["roles"]["chat_template"]["tools"] == "tools"
+
+
 def test_a_second_export_keeps_the_users_edits(published):
     change(published[1] / "generation_config.json", temperature=0.1)
     scaling.export_model(*published)

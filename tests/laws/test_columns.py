@@ -21,17 +21,27 @@ def read(columns, **reading):
         (["train_loss", "c4_val_ppl"], "log(c4_val_ppl)"),
         (["train loss", "eval/paloma/bpb", "eval/loss_std"], "eval/paloma/bpb"),
         (["val_loss", "val_loss_code"], "val_loss"),
-        (["loss", "loss_test", "loss_valid"], "loss"),
+        (["train/loss", "eval/c4/CrossEntropyLoss"], "eval/c4/CrossEntropyLoss"),
+        (["val_ppl", "val_loss_sd", "eval/router_loss"], "log(val_ppl)"),
+        (["loss", "initial_val_loss", "eval/router_loss"], "loss"),
     ],
 )
 def test_a_validation_loss_goes_before_the_training_loss(headers, origin):
-    assert read(SIZES | dict.fromkeys(headers, 3.0)).origins["loss"] == origin
+    assert read(SIZES | dict(zip(headers, (3.0, 4.0, 5.0), strict=False))).origins["loss"] == origin
 
 
-@pytest.mark.parametrize("headers", [["loss", "eval/loss/c4"], ["train/loss", "eval/loss/c4", "eval/loss/pile"]])
+@pytest.mark.parametrize("others", [{"loss_books": 3.0, "loss_test": 4.0}, {"val_ppl": 20.1}])
+def test_a_plain_loss_that_another_column_confirms(others):
+    assert read(SIZES | {"loss": 3.0} | others).origins["loss"] == "loss"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [["loss", "eval/loss/c4"], ["loss", "loss_val"], ["train/loss", "eval/loss/c4", "eval/loss/pile"], ["val_log_ppl"]],
+)
 def test_two_candidates_for_the_loss_are_refused(headers):
     with pytest.raises(InputError, match="could be the loss"):
-        read(SIZES | dict.fromkeys(headers, 3.0))
+        read(SIZES | dict(zip(headers, (3.0, 4.0, 5.0), strict=False)))
 
 
 @pytest.mark.parametrize("name", ["failed", "oom", "mean", "sum"])

@@ -5,12 +5,15 @@ import shutil
 
 import pandas as pd
 import pytest
+import tokenizers
 import yaml
 
 import scaling
 from scaling import api
+from scaling.data.tokenizer import JsonTokenizer
 from scaling.errors import InputError
 from scaling.evaluate import Evaluation, Protocol, load_task
+from scaling.inference import LanguageModel
 from scaling.report.scores import read_scores
 from tests.evaluate.test_evaluation import saved_items, write_task
 from tests.inference.tiny import Tiny, tiny
@@ -49,6 +52,7 @@ def test_each_way_of_scoring_keeps_its_own_row(copy, place):
     assert sorted(table["value"]) == pytest.approx(sorted(result.metrics["logprob"] for result in found[: len(ways)]))
     shown = read_scores(copy / place / "tasks.csv").rows()[1:]
     assert sum(cell.count("±") for row in shown for cell in row) == len(ways)
+    assert "bfloat16" in read_scores(copy / place / "tasks.csv").caveats[-1]
 
 
 def test_a_shorter_study_does_not_hide_the_full_score(copy):
@@ -120,6 +124,35 @@ def test_answers_that_generation_can_never_give(tmp_path, caplog):
     assert result.unreachable == 1 and "1 of 2 items have no right answer" in caplog.text
 
 
+def test_an_answer_for_which_a_long_prompt_leaves_no_room(tmp_path):
+    task = write(tmp_path, {"q": ["1" * 200], "a": ["2" * 60]}, target="{{a}}")
+    with pytest.raises(InputError, match=r"after their prompt, in its context \(96\)"):
+        scaling.evaluate_model(tiny("modern").model, task)
+
+
+def test_the_unknown_token_is_never_a_right_answer(tmp_path, caplog):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "a": 1, "</s>": 2}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    flat = Tiny("modern", vocab=3)
+    flat.params["head"] = flat.params["head"] * 0  # so the greedy token is the first, the unknown one
+    model = LanguageModel.from_params(
+        flat.config, flat.params, JsonTokenizer(words.to_str().encode(), settings={"eos_token": "</s>"})
+    )
+    task = write(tmp_path, {"q": "a", "a": ["猫", "a", "a"]}, target="{{a}}", metrics="acc")
+    (result,) = scaling.evaluate_model(model, task)
+    assert (result.metrics["acc"], result.unknown) == (0, 1) and "its unknown token" in caplog.text
+    with pytest.raises(InputError, match="no tokens for most of the text"):
+        scaling.evaluate_model(model, write(tmp_path, {"q": "a", "a": ["猫"]}, target="{{a}}", metrics="acc"))
+
+
+def test_a_name_never_passes_to_another_model(tmp_path):
+    task = write_task(tmp_path)[0]
+    for preset in ("modern", "gpt1"):
+        scaling.evaluate_model(tiny(preset).model, task, out=tmp_path / "out")
+    names = set(accuracies(tmp_path / "out")["model"])
+    assert len(names) == 2 and all(name.startswith("model (") for name in names)
+
+
 def test_a_description_is_filled_in_from_the_item(tmp_path):
     task = write(tmp_path, {"q": ["a", "b"], "subject": ["law", "art"]}, target="1", description="About {{subject}}.")
     (result,) = scaling.evaluate_model(tiny("modern").model, task, shots=1)
@@ -152,11 +185,12 @@ def test_a_split_must_be_whole_and_of_one_version(tmp_path):
         Evaluation(task, Protocol())
     shutil.copy(part, tmp_path / "validation-00001-of-00002.jsonl")
     assert len(Evaluation(task, Protocol()).items) == 2
-    shutil.copy(part, tmp_path / "validation-00000-of-00001.jsonl")
-    with pytest.raises(InputError, match="two versions"):
-        Evaluation(task, Protocol())
+    for name in ("validation-00000-of-00001.jsonl", "validation-00001-of-00002-ab12.jsonl"):
+        shutil.copy(part, tmp_path / name)
+        with pytest.raises(InputError, match="two versions"):
+            Evaluation(task, Protocol())
+        (tmp_path / name).unlink()
     (tmp_path / "own").mkdir()
-    (tmp_path / "validation-00000-of-00001.jsonl").unlink()
     with pytest.raises(InputError, match="could be the data of own"):
         Evaluation(task, Protocol())
 
