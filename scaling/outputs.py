@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from scaling import storage
 from scaling.errors import Damaged, InputError
+from scaling.settings import digest_of
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Outputs:
                 storage.move(self._path(name), storage.join(place, name))
                 del old[name]
             log.warning(
-                "%d files, such as %s, may hold edits of yours, so they are kept in %s", len(edited), edited[0], place
+                "Kept in %s, since you may have edited it: %s%s", place, edited[0], " and others" * (len(edited) > 1)
             )
         # Both contents count as ours, so that a kill between these writes leaves no file disowned.
         self._record(recorded | {name: [digest, old.get(name, digest)] for name, digest in new.items()})
@@ -81,7 +82,7 @@ class Outputs:
 
 
 def _note_of(path: str) -> str:
-    return storage.join(storage.cache_folder(), "written", storage.sha256(path))
+    return storage.join(storage.cache_folder(), "written", digest_of([storage.absolute(path), storage.sha256(path)]))
 
 
 def check_replaceable(path: str) -> None:

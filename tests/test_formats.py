@@ -86,3 +86,13 @@ def test_a_leaking_study_of_the_third_release_opens_whole_extends_and_says_so(tm
     mended = scaling.sweep(study, out, stale="redo")
     assert "too low" not in mended.summary and mended.runs["loss"][0] != reported.runs["loss"][0]
     assert set(contents(out / "set-aside").values()) > set(before.values())
+
+
+def test_a_new_variant_is_not_compared_with_an_old_one_on_other_text(tmp_path, one_device):
+    shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
+    study, out, axis = tmp_path / "study.yaml", tmp_path / "study", {"axes": {"data.tokenizer.vocab": [280, 290]}}
+    with pytest.raises(InputError, match="scored on different text"):
+        api.train(study, out, settings=axis)
+    assert "scored on different text" in scaling.sweep(study, out, settings=axis, stale="keep").summary
+    api.train(study, out, settings=axis, stale="redo")
+    assert len({run.result()["validation"]["held_out"]["bytes"] for run in run_folders(out)}) == 1

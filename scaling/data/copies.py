@@ -5,19 +5,20 @@ import hashlib
 import logging
 from collections.abc import Sequence
 
+from scaling.data.overlap import without_spaces
 from scaling.data.sources import Stream
 from scaling.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
-_OPENING = 2000  # characters. Only files that open alike are read to their ends
+_OPENING = 2000  # bytes. Only files that open alike are read to their ends
 
 
 def _digest(stream: Stream, most: int | None = None) -> bytes | None:
-    """Of the text, however it is cut into documents. None if there is none."""
+    """Of the text, however it is spaced and cut into documents. None if there is none."""
     digest, length = hashlib.sha256(), 0
-    for text in stream.read():
-        digest.update(text[: most and most - length].encode())
+    for text in map(without_spaces, stream.read()):
+        digest.update(text[: most and most - length])
         if (length := length + len(text)) and most and length >= most:
             break
     return digest.digest() if length else None

@@ -49,7 +49,7 @@ def token_text(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token if isinstance(token, str) else None
 
 
-def _special_texts(settings: Json) -> list[str]:
+def special_texts(settings: Json) -> list[str]:
     tokens = [value for key, value in settings.items() if key.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or ()
@@ -95,7 +95,7 @@ def apply_settings(content: bytes, settings: Json) -> bytes:
         known = added.setdefault(token["content"], {"id": int(number), **dict.fromkeys(_FLAGS, False)})
         known |= {key: token[key] for key in ("content", *_FLAGS) if key in token}
     plain = tokenizers.Tokenizer.from_buffer(content)
-    for text in _special_texts(settings):
+    for text in special_texts(settings):
         if text in added or plain.token_to_id(text) is not None:
             new = {"id": plain.token_to_id(text), "content": text, **dict.fromkeys(_FLAGS, False)}
             added.setdefault(text, new)["special"] = True

@@ -11,13 +11,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 PASSAGE_BYTES = 100  # about 22 words of English
+BARRIER = b"\xff"  # no UTF-8 text holds it, so no passage runs across it
 _WINDOW = 48  # any passage covers a whole one, wherever it starts
 _SPACES = b" \t\n\r\v\f"
 _CHUNK = 2**16  # windows that are hashed at once
 
 
-def without_spaces(text: str) -> bytes:
-    return text.encode().translate(None, _SPACES)
+def without_spaces(text: str, but: bytes = b"") -> bytes:
+    return text.encode().translate(None, _SPACES.replace(but, b"") if but else _SPACES)
 
 
 def _hashes(content: bytes, starts: np.ndarray | slice) -> np.ndarray:
@@ -70,6 +71,15 @@ class Passages:
             if last + _WINDOW - first >= PASSAGE_BYTES:
                 spans.append((spans.pop()[0] if spans and first <= spans[-1][1] else first, last + _WINDOW))
         return spans
+
+    def hollowed(self, content: bytes) -> bytes:
+        """`content` with a barrier for the inside of each of these passages. Each window that reaches out stays."""
+        edges = [
+            0,
+            *(edge for a, b in self.spans_in(content) for edge in (a + _WINDOW - 1, b - _WINDOW + 1)),
+            len(content),
+        ]
+        return BARRIER.join(content[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
     def cut_from(self, texts: Sequence[str]) -> list[list[str]]:
         """For each text, the pieces that lie outside these passages. A passage may run on from one text to the next."""

@@ -20,9 +20,10 @@ import numpy as np
 from scaling import storage
 from scaling.config import HELD_OUT, DataConfig, Source
 from scaling.data.copies import find_copies
-from scaling.data.held_out import HELD_OUT_SHARE, Exclusion, hold_out
+from scaling.data.exclusion import BOILERPLATE_WITHIN, Exclusion
+from scaling.data.held_out import hold_out, read_named_set
 from scaling.data.overlap import PASSAGE_BYTES
-from scaling.data.sampling import Document, fill, groups_of, head, survey
+from scaling.data.sampling import Document, fill, groups_of, head, size_of, survey
 from scaling.data.sources import Part, open_source
 from scaling.data.store import Shard, TokenStore, token_dtype
 from scaling.data.token_files import Tokenized
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 2**25
 SURVEYED_BYTES = 4e9  # of files; past this, samples come from the start of every part
+_LARGE_SURVEY = 60  # times the bytes that the held-out text is chosen from
 _GROUP_BYTES = 2**21  # of text, handed to the tokenizer at once
 _MOST_THREADS = 8  # more would wait for the one that reads
 _GIVEN_TOKENIZER = "the tokenizer"
@@ -174,32 +176,43 @@ class Preparation:
             if progress.completed == before and any(part.streams for part in self._parts[number]):
                 raise InputError(f"the corpus {self._sources[number].label} holds no text")
 
-    def _sample(self, progress: Progress) -> tuple[Exclusion, list[Document], list[Document]]:
-        """What training must leave out, the documents held out, and those to train a tokenizer on."""
-        data, totals, samples, held_out = self.data, [], [], list[Document]()
-        exclusion = Exclusion.of_named_sets(self._read(self._sets.values(), progress))
+    def _sample(self, progress: Progress) -> tuple[Exclusion, dict[str, list[Document]], list[Document]]:
+        """What training must leave out, the validation sets, and the documents to train a tokenizer on."""
+        data, totals, samples, starts = self.data, [], [], []
+        named = {name: read_named_set(name, self._read([number], progress)) for name, number in self._sets.items()}
+        exclusion = Exclusion(list(named.values()), b"")  # the corpus may hold a set's lines as one text
+        validation = {
+            name: [text for group in groups_of(documents, _GROUP_BYTES) for text in template.cut_from(group)]
+            for name, (documents, template) in named.items()
+        }
+        # What is held out must not depend on the tokenizer's settings, or variants would be scored on different text.
+        for_held_out = max(2 * data.held_out_bytes, BOILERPLATE_WITHIN)
         for pool, share in zip(self._pools, self._shares, strict=True):
             parts = [part for number in pool for part in self._parts[number]]
-            wanted = data.tokenizer.sample_bytes + data.held_out_bytes
             large = len(parts) >= 16 and sum(part.size for part in parts) > SURVEYED_BYTES
-            each = wanted / HELD_OUT_SHARE / len(parts) if large else math.inf
-            documents = (
-                document for document in self._read(pool, progress, each) if document.key not in exclusion.keys
+            each = (
+                max(_LARGE_SURVEY * for_held_out, 2 * data.tokenizer.sample_bytes) / len(parts) if large else math.inf
             )
-            total, sample, copied = survey(documents, share * wanted)
+            documents = (doc for doc in self._read(pool, progress, each) if doc.key not in exclusion.keys)
+            total, sample, copies = survey(documents, share * (data.tokenizer.sample_bytes + for_held_out))
+            starts.append(start := list(head(sample, share * for_held_out)))
+            copied = sum(copies[document.key] for document in start) / max(1, size_of(start))
             if copied >= 0.01:  # they may be what the study is about, so they stay
-                log.warning("About %.0f%% of the text is exact copies of other documents, and is kept.", 100 * copied)
-            totals.append(total * (1 - copied) / share)
+                log.warning(
+                    "About %.0f%% of the text is exact copies of other documents, and is kept.",
+                    100 * copied / (1 + copied),
+                )
+            totals.append(total / (1 + copied) / share)
             samples.append(sample)
-        if not data.validation:
-            held_out, exclusion = hold_out(samples, self._shares, min(totals), data.held_out_bytes)
+        if not named:
+            validation[HELD_OUT], exclusion = hold_out(starts, self._shares, min(totals), data.held_out_bytes)
         for_tokenizer = []
-        for number, (sample, share) in enumerate(zip(samples, self._shares, strict=True)):
+        for pool, sample, share in zip(self._pools, samples, self._shares, strict=True):
             if not (rest := exclusion.rest_of(sample)):
-                label = self._sources[self._pools[number][0]].label
+                label = self._sources[pool[0]].label
                 raise InputError(f"{label} has no document left to train on once the validation text is taken out")
             for_tokenizer += fill(rest, data.tokenizer.sample_bytes * share)
-        return exclusion, held_out, for_tokenizer
+        return exclusion, validation, for_tokenizer
 
     def _tokenizer(self, sample: Sequence[Document]) -> Tokenizer:
         config = self.data.tokenizer
@@ -217,7 +230,7 @@ class Preparation:
         stamps = {name: storage.stamp(path) for name, path in self._files.items()}
         self._drop_copies()
         with progress_bar("Sampling the text", None, "bytes") as progress:
-            exclusion, held_out, sample = self._sample(progress)
+            exclusion, sets, sample = self._sample(progress)
         tokenizer, seen = self._tokenizer(sample), progress.completed
         # Each job has just worked these out for itself. A record counts only if it was made from the same.
         made_from = [tokenizer.digest, tokenizer.separator, sorted(exclusion.keys), stamps, PASSAGE_BYTES]
@@ -246,9 +259,7 @@ class Preparation:
                     storage.write_json(storage.join(attempt, f"{number}.json"), record | {"left_out": tally})
             if len(done := _finished_parts(attempt, folder)) < len(parts):
                 return
-            sets = {name: self._read([number], progress) for name, number in self._sets.items()}
-            sets = sets or {HELD_OUT: iter(held_out)}
-            validation = {name: _write_shards(documents, tokenizer, folder, list) for name, documents in sets.items()}
+            validation = {name: _write_shards(iter(own), tokenizer, folder, list) for name, own in sets.items()}
         train: list[list[Shard]] = [[] for _ in self._pools]
         hashes, tally, sizes = {}, Tally(), collections.defaultdict[str, Tally](Tally)
         for number, (pool, source, _) in enumerate(parts):
@@ -277,15 +288,21 @@ class Preparation:
             PASSAGE_BYTES,
         )
         store.commit(tokenizer)
-        _log_summary(store, tally)
+        _log_summary(store, tally, exclusion.size)
 
 
-def _log_summary(store: TokenStore, left_out: Tally) -> None:
+def _log_summary(store: TokenStore, left_out: Tally, validation_bytes: int) -> None:
     log.info("Stored %s training tokens", format_count(sum(store.train_tokens)))
     if size := left_out["validation"]:
         share = size / (size + sum(source["text_bytes"] for source in store.sources.values()))
         log.info(
             "Kept out of training as validation text: %s bytes, %.1f%% of the corpus", format_count(size), 100 * share
+        )
+    if size > 1.5 * validation_bytes:
+        log.warning(
+            "The corpus holds its validation text %.1f times over. If it repeats the rest as often, runs see that "
+            "many more epochs than results.csv says.",
+            size / validation_bytes,
         )
     if left_out["empty"]:
         log.info("Skipped %d documents whose text is empty or null", left_out["empty"])

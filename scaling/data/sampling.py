@@ -26,13 +26,17 @@ def head(documents: Iterable[Document], size: float) -> Iterator[Document]:
             return
 
 
+def size_of(documents: Iterable[Document]) -> int:
+    return sum(document.size for document in documents)
+
+
 def groups_of(documents: Iterable[Document], size: float) -> Iterator[list[Document]]:
     rest = iter(documents)
     return iter(lambda: list(head(rest, size)), [])
 
 
-def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document], float]:
-    """Gives the total size, the distinct documents with the lowest keys, and the share of copies among such text."""
+def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document], dict[int, int]]:
+    """Gives the total size, the distinct documents with the lowest keys, and by key the bytes of their copies."""
     total, sampled, copies = 0, 0, dict[int, int]()
     heap: list[tuple[int, Document]] = []
     for document in documents:
@@ -47,8 +51,7 @@ def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, lis
                 dropped = heapq.heappop(heap)[1]
                 del copies[dropped.key]
                 sampled -= dropped.size
-    copied = sum(copies.values())
-    return total, sorted(document for _, document in heap), copied / max(1, copied + sampled)
+    return total, sorted(document for _, document in heap), copies
 
 
 def fill(candidates: Sequence[Document], room: float) -> list[Document]:

@@ -50,13 +50,18 @@ class Tokenizer(abc.ABC):
 class SentencePiece(Tokenizer):
     file_name = "tokenizer.model"
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, settings: declared.Json | None = None) -> None:
         import sentencepiece
 
         super().__init__(content)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=content)
         self.vocab, self.separator = self._processor.vocab_size(), self._processor.eos_id()
+        settings = settings or {}
+        ids = {text: self._processor.piece_to_id(text) for text in declared.special_texts(settings)}
+        self._special = {text: token for text, token in ids.items() if self.name(token) == text}
+        roles = (declared.token_text(settings.get(role)) or "" for role in ("bos_token", "pad_token"))
         self.boundaries = [self.separator, self._processor.bos_id(), self._processor.pad_id()]
+        self.boundaries += [self._special[text] for text in roles if text in self._special]
         mark = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
         self.unknown = None if all(map(self._processor.is_byte, mark)) else self._processor.unk_id()
         # A model that puts a space before each text would put one after each mark too.
@@ -122,7 +127,8 @@ class SentencePiece(Tokenizer):
         return [np.array(tokens, np.int32) for tokens in self._encode_whole(texts)]
 
     def decode(self, tokens: Sequence[int], special: bool = True) -> str:
-        known = [int(token) for token in tokens if token < self.vocab]  # a fine-tune adds tokens that have no text
+        left_out = () if special else self._special.values()
+        known = [int(t) for t in tokens if t < self.vocab and t not in left_out]  # a fine-tune adds tokens with no text
         return self._processor.decode(known) if known else ""
 
     def name(self, token: int) -> str:
@@ -212,7 +218,7 @@ def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = T
     try:
         if path.lower().endswith(".json"):
             return JsonTokenizer(declared.apply_settings(content, settings), special_as_text, settings)
-        return SentencePiece(content)
+        return SentencePiece(content, settings)
     except Exception as error:  # `tokenizers` raises the base class
         raise Damaged(
             f"{path} is damaged, or neither a SentencePiece model nor a tokenizer.json ({error!s:.200}). "

@@ -1,9 +1,10 @@
 """A study's corpora and their token stores: finding them where they have moved, and knowing when a store is stale."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from scaling import storage
 from scaling.config import DataConfig
 from scaling.data.held_out import leaked_share
 from scaling.data.prepare import Preparation
@@ -20,6 +21,21 @@ def _without_paths(data: DataConfig) -> dict[str, Any]:
     return data.model_dump(exclude={"sources": sources, "validation": sources, "tokenizer": {"path"}})
 
 
+def _move_note(folder: StudyFolder, key: str, old: DataConfig) -> str:
+    return folder.file("moved", f"{old.digest()[:12]}-{key[:12]}")
+
+
+def note_moves(corpora: Mapping[str, Preparation], folder: StudyFolder) -> None:
+    """From now on, a change to the files at their new place is a change to the same corpus."""
+    for key, found in corpora.items():
+        if key != found.data.digest():
+            storage.create(_move_note(folder, key, found.data), b"")
+
+
+def differ_in_validation(stores: Iterable[TokenStore]) -> bool:
+    return len({sum(shard.text_bytes for shard in next(iter(store.validation.values()))) for store in stores}) > 1
+
+
 def find_corpora(planners: Sequence[Planner], base: str, folder: StudyFolder) -> dict[str, Preparation]:
     """By the digest of each variant's data settings.
 
@@ -28,13 +44,14 @@ def find_corpora(planners: Sequence[Planner], base: str, folder: StudyFolder) ->
     """
     named = {planner.data.digest(): planner.data for planner in planners}
     earlier = {run.spec.data.digest(): run.spec.data for run in (folder.read().runs if folder.is_study() else ())}
-    unclaimed = [data for key, data in earlier.items() if key not in named and TokenStore.exists(folder.tokens(data))]
+    unclaimed = [data for key, data in earlier.items() if key not in named]
 
     def find(data: DataConfig) -> Preparation:
         for old in unclaimed if data.digest() not in earlier else ():
             if _without_paths(old) == _without_paths(data) and bool(old.tokenizer.path) == bool(data.tokenizer.path):
-                preparation = Preparation(old, base, folder.path, moved=data)
-                if not preparation.changed_since(TokenStore.open(folder.tokens(old))):
+                preparation, tokens = Preparation(old, base, folder.path, moved=data), folder.tokens(old)
+                is_known = storage.exists(_move_note(folder, data.digest(), old))
+                if is_known or (TokenStore.exists(tokens) and not preparation.changed_since(TokenStore.open(tokens))):
                     unclaimed.remove(old)
                     return preparation
         return Preparation(data, base, folder.path)
@@ -48,7 +65,7 @@ def describe_leak(store: TokenStore) -> str | None:
     if leaks := [
         f"{share:.0%} of the validation set {name!r}" for name, share in shares.items() if share >= NOTABLE_LEAK
     ]:
-        return f"at least {' and '.join(leaks)} is in the training text too, so the losses on it are too low"
+        return f"{' and '.join(leaks)} is in the training text too, so the losses on it are too low"
     return None
 
 

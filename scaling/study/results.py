@@ -11,7 +11,7 @@ from scaling.provenance import describe_software
 from scaling.records import Record
 from scaling.report import write_report
 from scaling.settings import digest_of
-from scaling.study.corpora import describe_leaks
+from scaling.study.corpora import describe_leaks, differ_in_validation
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import RULES
 from scaling.study.scores import all_scores, record_old_table, write_table
@@ -39,8 +39,10 @@ def _provenance(folder: StudyFolder, plan: Plan, results: Sequence[Record]) -> d
 def _warnings(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> Iterator[str]:
     """What changes the meaning of the numbers below it."""
     yield from describe_leaks(stores_of(folder, plan.runs).values())
+    if differ_in_validation(filter(None, stores_of(folder, plan.runs).values())):
+        yield "The variants were scored on different text, so their losses do not compare."
     if stale := list(runs["run"][runs["status"] == "stale"].unique()):
-        yield f"Left out, as trained on an earlier corpus: {some(stale)}. `--stale redo` trains them again."
+        yield f"Left out, as trained on earlier tokens: {some(stale)}. `--stale redo` trains them again."
     started = filter(None, (folder.run(run.id).description() for run in plan.runs))
     if (versions := len({digest_of(found["code"]) for found in started})) > 1:
         yield f"These runs were trained by {versions} versions of the code, so their losses may not compare."

@@ -17,6 +17,7 @@ from scaling.records import Record
 from scaling.study.comparison import Unit
 from scaling.study.folder import UNIT_RECORD, StudyFolder
 from scaling.study.scores import score_rows
+from scaling.study.table import on_other_tokens
 from scaling.train.loop import Diverged
 from scaling.tune.tuning import finetune
 
@@ -106,7 +107,10 @@ def run_units(inputs: Inputs, units: Sequence[Unit], execution: Execution) -> No
     """Does those that have no result, and whose runs have ended."""
     use_compilation_cache()
     folder = inputs.folder
+    stale = set(hosts.from_leader(lambda: sorted(on_other_tokens(folder, folder.read().runs))))
     for number, unit in enumerate(units, 1):
+        if stale & set(unit.candidates):  # their losses cannot say which is the best
+            continue
         place = folder.unit(unit.id)
         if hosts.from_leader(lambda: place.has_ended() or not folder.is_ready(unit)):  # noqa: B023
             continue

@@ -12,7 +12,7 @@ from scaling.data.store import TokenStore
 from scaling.errors import InputError
 from scaling.study import follow_ups
 from scaling.study.comparison import Unit
-from scaling.study.corpora import describe_leak, find_corpora
+from scaling.study.corpora import describe_leak, differ_in_validation, find_corpora, note_moves
 from scaling.study.definition import Study
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import PlannedRun, distinct, planners, runs_of
@@ -77,23 +77,40 @@ class Sweep:
         return [run for run in runs if run.labels.keys() & {"added", "forecast"}]
 
     def _store(self, preparation: Preparation) -> TokenStore:
-        """A store that replaces another is built beside it, since the command may still be refused."""
         if not TokenStore.exists(path := self.folder.tokens(preparation.data)):
             preparation.build(path)
             return TokenStore.open(path)
         store = TokenStore.open(path)
-        if changed := self.stale != "keep" and preparation.changed_since(store):
+        runs = [run for run in (*self._planned, *self._earlier_follow_ups) if run.spec.data == preparation.data]
+        stays = self.stale == "keep" or (self.stale == "redo" and not any(self._is_asked_for(run.id) for run in runs))
+        if changed := not stays and preparation.changed_since(store):
             cause = f"the corpus has changed since runs in {self.folder.path} were trained: {some(changed)}"
         else:
             store.check()
-            if self.stale == "keep" or not (leak := describe_leak(store)):
+            if stays or not (leak := describe_leak(store)):
                 return store
             cause = f"the runs in {self.folder.path} have tokens from an earlier release, in which {leak}"
-        runs = (run for run in self._planned if run.spec.data == preparation.data)
         if self.stale == "stop" and any(self.folder.run(run.id).description() for run in runs):
             raise InputError(f"{cause}. {choice('train again on new tokens', 'go on with the old tokens')}")
-        preparation.build(f"{path}-new")
-        return TokenStore.open(f"{path}-new")
+        return self._build_beside(preparation)
+
+    def _build_beside(self, preparation: Preparation) -> TokenStore:
+        """The store that it replaces stays for now, since the command may still be refused."""
+        preparation.build(path := f"{self.folder.tokens(preparation.data)}-new")
+        return TokenStore.open(path)
+
+    def _agree_on_validation(self, corpora: Sequence[Preparation], stores: dict[str, TokenStore]) -> None:
+        """A variant that is tokenized now may hold out other text than those of an earlier release or corpus did."""
+        cause = f"the variants in {self.folder.path} are scored on different text, so their losses do not compare"
+        if self.stale == "keep":
+            log.warning("As asked, going on though %s.", cause)
+            return
+        if self.stale == "redo" and not self.only:
+            for found in corpora:
+                if not stores[key := found.data.digest()].passage_bytes:
+                    stores[key] = self._build_beside(found)
+        if differ_in_validation(stores.values()):
+            raise InputError(f"{cause}. {choice('train all of them again, with no --run', 'go on')}")
 
     def _stale_runs(self, runs: Sequence[PlannedRun], stores: dict[str, TokenStore]) -> list[str]:
         now = provenance.code_digests()
@@ -122,6 +139,8 @@ class Sweep:
 
         corpora = self.check_sources()
         stores = {found.data.digest(): self._store(found) for found in corpora.values()}
+        if differ_in_validation(stores.values()):
+            self._agree_on_validation(list(corpora.values()), stores)
         pools = {key: store.train_tokens for key, store in stores.items()}
         pools |= {key: pools[found.data.digest()] for key, found in corpora.items()}
         check_repeats(self.study, self.base, self._planned, pools)
@@ -129,6 +148,7 @@ class Sweep:
         task_files = generated_task(self.study, self._planned, stores)
 
         record_old_table(self.folder)
+        note_moves(corpora, self.folder)
         for found in corpora.values():
             if (store := stores[key := found.data.digest()]).folder != (path := self.folder.tokens(found.data)):
                 self._set_aside.tokens(path)
@@ -153,8 +173,8 @@ class Sweep:
     def prepare(self) -> None:
         """Tokenizes, refuses all that can be refused before any training, and records the plan."""
         pools: Pools = {key: store.train_tokens for key, store in self._stores.items()}
-        named = [run for run in self._earlier_follow_ups if run.id in self.only]
-        if self._settle_runs([*self._planned, *named]) or named:
+        earlier = [run for run in self._earlier_follow_ups if self.stale == "redo" or run.id in self.only]
+        if self._settle_runs([*self._planned, *earlier]) or any(run.id in self.only for run in earlier):
             later = self._earlier_follow_ups  # stale losses must not call for new runs
         else:
             later = follow_ups.bracketing(self._planners, self.folder, pools, self._settle_runs)

@@ -44,13 +44,13 @@ def _tokenizer(store: TokenStore) -> str:
     return f"{store.vocab} ({store.tokenizer_sha256[:6]})"
 
 
-def _on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun], stores: dict[str, TokenStore | None]) -> set[str]:
+def on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun]) -> set[str]:
     """Where finished runs of one corpus had different tokens, their losses do not compare. Today's tokens count."""
     groups: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for run in runs:
         if folder.run(run.id).has_ended() and (made := folder.run(run.id).description()):
             groups[run.spec.data.digest()][made["tokens"]].append(run.id)
-    current = {store.digest for store in stores.values() if store}
+    current = {store.digest for store in stores_of(folder, runs).values() if store}
     ranked = (
         sorted(group.items(), key=lambda item: (item[0] not in current, -len(item[1]))) for group in groups.values()
     )
@@ -60,13 +60,13 @@ def _on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun], stores: di
 def run_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     """results.csv."""
     stores, trained = stores_of(folder, runs), trained_tokens(runs)
-    outdated = _on_other_tokens(folder, runs, stores)
+    outdated = on_other_tokens(folder, runs)
     several = len({store and store.tokenizer_sha256 for store in stores.values()}) > 1
     rows = []
     for run in runs:
         result, store = folder.run(run.id).result() or {"status": "pending"}, stores[run.id]
         if run.id in outdated:
-            result = {"status": "stale", "reason": "it was trained on an earlier version of the corpus"}
+            result = {"status": "stale", "reason": "it was trained and scored on other tokens than the newer runs"}
         rows.append(
             {"run": run.id, "status": result["status"]}
             | run.row(store.train_tokens if store else None)

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from scaling.data.declared import read_settings
-from scaling.data.tokenizer import load_tokenizer, read_tokenizer, saved_tokenizer
+from scaling.data.tokenizer import load_tokenizer, read_tokenizer, saved_tokenizer, train_tokenizer
 from scaling.errors import InputError
 from tests.data.test_prepare import build, preparation, token_lists
 from tests.support import prose, write_jsonl
@@ -106,6 +106,14 @@ def test_special_tokens_among_imported_ones_are_no_text(tmp_path):
     (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-800])
     with pytest.raises(InputError, match="cut short"):
         build(tmp_path, "other", **data)
+
+
+def test_padding_that_only_the_settings_of_a_sentencepiece_model_declare(tmp_path):
+    (ours := train_tokenizer(texts := prose(100, words=40), 300)).save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<unk>"}')
+    np.save(tmp_path / "a.npy", [np.pad([*tokens, 1], (0, 300 - len(tokens))) for tokens in ours.encode(texts)])
+    store = build(tmp_path, sources="a.npy", tokenizer={"path": ".", "vocab": 300})
+    assert sum(shard.text_bytes for shard in store.train[0] + store.validation["held_out"]) == len("".join(texts))
 
 
 def test_a_prefix_space_that_only_the_settings_ask_for(tmp_path):

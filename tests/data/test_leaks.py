@@ -138,6 +138,39 @@ def test_a_corpus_that_only_repeats_itself_is_refused(tmp_path):
         build(tmp_path, sources="a.jsonl")
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "txt"])
+def test_a_named_set_leaves_its_template_in_training_and_none_of_its_items(tmp_path, kind):
+    items = ["".join(lines(1, seed))[:70] + f" item number {seed} ends just here.\n" for seed in range(300)]
+    for name, own in (("all", items), ("valid", items[::-7])):
+        texts = [LICENCE + item for item in own]
+        write_jsonl(tmp_path / f"{name}.jsonl", texts)
+        (tmp_path / f"{name}.txt").write_text("".join(texts))
+    store = build(tmp_path, sources=f"all.{kind}", validation={"valid": f"valid.{kind}"})
+    validation, trained = (" ".join(texts) for texts in (texts_of(store, store.validation["valid"]), training(store)))
+    assert [f"number {seed} " in trained for seed in range(300)] == [item not in items[::-7] for item in items]
+    assert "Permission" not in validation and validation.count("item number") == len(items[::-7])
+    assert trained.count(LICENCE) > 200
+
+
+@pytest.mark.parametrize("kinds", [("jsonl", "txt"), ("txt", "jsonl")])
+def test_short_sentences_leave_training_in_any_order(tmp_path, kinds):
+    sentences = [f"Sentence number {seed} says: {lines(1, seed)[0][:40].strip()}" for seed in range(300)]
+    for name, own in (("all", sentences), ("valid", sentences[::-7])):
+        write_jsonl(tmp_path / f"{name}.jsonl", own)
+        (tmp_path / f"{name}.txt").write_text("\n".join(own))
+    store = build(tmp_path, sources=f"all.{kinds[0]}", validation={"valid": f"valid.{kinds[1]}"})
+    assert set("\n".join(training(store)).splitlines()) == set(sentences) - set(sentences[::-7])
+
+
+def test_the_held_out_text_does_not_depend_on_the_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr("scaling.data.prepare.BOILERPLATE_WITHIN", 0)
+    write_jsonl(tmp_path / "a.jsonl", ["".join(lines(30, seed)) for seed in range(60)])
+    tokenizers = [{"vocab": 300, "sample_bytes": 9000}, {"vocab": 310, "sample_bytes": 90_000}]
+    stores = [build(tmp_path, str(t["vocab"]), sources="a.jsonl", held_out_bytes=5000, tokenizer=t) for t in tokenizers]
+    first, second = (texts_of(store, store.validation["held_out"]) for store in stores)
+    assert first == second
+
+
 def test_validation_sets_past_the_limit_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(held_out, "MAX_VALIDATION_BYTES", 100)
     write_jsonl(tmp_path / "a.jsonl", prose(9))
@@ -155,6 +188,7 @@ def test_links_copies_and_overlapping_sources_count_once(tmp_path):
     (version / ".#a.jsonl").symlink_to("an editor's lock")
     (version / "a.jsonl.gz").write_bytes(gzip.compress((version / "a.jsonl").read_bytes()))
     pd.DataFrame({"text": prose(40, seed=1)}).to_parquet(version / "b.parquet")
+    (version / "b.txt").write_text("\n".join(prose(40, seed=1)))
     again = build(tmp_path, "again", sources=["corpus", "corpus/v2/*.jsonl"])
     assert (again.train, again.validation) == (once.train, once.validation)
 

@@ -99,6 +99,7 @@ def test_redo_sets_aside_only_the_named_run_and_says_where(copy, caplog):
     aside = api.report(out / "set-aside/1")
     assert aside.runs["loss"][0] == old.runs["loss"][0] != now.runs["loss"][0]
     assert list(aside.tasks["value"]) == list(old.tasks.query("model == @first")["value"])
+    assert first in set(scaling.sweep(study, out, stale="keep").tasks["model"])
     assert scaling.load(out / "set-aside/1/runs" / first, mesh=ONE_DEVICE).generate("a", max_tokens=1)[0].tokens
 
 
@@ -148,8 +149,35 @@ def test_a_renamed_corpus_goes_on_with_the_same_runs(copy):
     api.train(study, out, corpus=moved, settings={"tokens": [2560, 3072, 3584, 4096]})
     assert ids(out)[:3] == known and contents(out / "runs").items() > before.items()
     write_jsonl(moved[0], prose(seed=1))
-    with pytest.raises(InputError, match="no run in common"):
+    with pytest.raises(InputError, match="corpus has changed"):
         api.train(study, out, corpus=moved)
+    with pytest.raises(InputError, match="no run in common"):
+        api.train(study, out, corpus=[shutil.copy(moved[0], study.with_name("another.jsonl"))])
+
+
+def test_redo_of_one_variant_leaves_anothers_tokens_alone(tmp_path):
+    for name, texts in (("other", prose(seed=1)), ("valid", prose(3, seed=2))):
+        write_jsonl(tmp_path / f"{name}.jsonl", texts)
+    data = {"sources": "corpus.jsonl", "tokenizer": {"vocab": 300}, "validation": {"valid": "valid.jsonl"}}
+    study = write_study(tmp_path, tokens=2560, data=data, variants={"a": None, "b": {"data.sources": "other.jsonl"}})
+    api.train(study, out := tmp_path / "out")
+    write_jsonl(tmp_path / "other.jsonl", prose(seed=3))
+    before = contents(out)
+    api.train(study, out, runs=ids(out)[:1], stale="redo")
+    assert contents(out) == before
+
+
+def test_redo_sets_aside_the_runs_that_results_called_for(tmp_path):
+    study, out = (
+        write_study(tmp_path, tokens=None, sizes=[{"width": 8}, {"width": 16}], budgets=1e9, bracket=1),
+        tmp_path / "out",
+    )
+    api.train(study, out)
+    assert len(known := ids(out)) == 3
+    edit_corpus(study)
+    api.prepare(study, out, stale="redo")
+    assert {path.name for path in (out / "set-aside/1/runs").iterdir()} == set(known)
+    api.train(study, out)
 
 
 def test_runs_that_a_study_no_longer_names_are_mentioned_and_come_back(copy):
@@ -201,6 +229,8 @@ def test_predictions_replace_only_untouched_predictions(tmp_path):
     path = tmp_path / "predictions.csv"
     for content in (b"first", b"second"):
         write_alone(str(path), content)
+    with pytest.raises(InputError, match="would overwrite"):
+        write_alone(shutil.copy(path, str(tmp_path / "final.csv")), b"third")
     path.write_bytes(b"second, corrected by hand")
     with pytest.raises(InputError, match="would overwrite"):
         write_alone(str(path), b"third")
