@@ -15,7 +15,7 @@ from scaling.data.store import TokenStore
 from scaling.errors import InputError
 from scaling.train.setup import set_up
 from scaling.train.validation import validate_on
-from tests.support import ROOT, contents, run_folders
+from tests.support import ROOT, contents, run_folders, write_study
 
 
 def test_a_study_of_the_first_release_opens_whole(tmp_path):
@@ -88,9 +88,13 @@ def test_a_leaking_study_of_the_third_release_opens_whole_extends_and_says_so(tm
     assert set(contents(out / "set-aside").values()) > set(before.values())
 
 
-def test_a_new_variant_is_not_compared_with_an_old_one_on_other_text(tmp_path, one_device):
-    shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
-    study, out, axis = tmp_path / "study.yaml", tmp_path / "study", {"axes": {"data.tokenizer.vocab": [280, 290]}}
+def test_a_new_variant_is_not_compared_with_an_old_one_on_other_text(tmp_path, one_device, monkeypatch):
+    study, out = write_study(tmp_path, tokens=2560), tmp_path / "out"
+    with monkeypatch.context() as as_before:  # which held out a third of three files
+        as_before.setattr("scaling.data.held_out.HELD_OUT_SHARE", 0.33)
+        as_before.setattr("scaling.data.prepare.PASSAGE_BYTES", None)
+        api.train(study, out)
+    axis = {"axes": {"data.tokenizer.vocab": [300, 310]}}
     with pytest.raises(InputError, match="scored on different text"):
         api.train(study, out, settings=axis)
     assert "scored on different text" in scaling.sweep(study, out, settings=axis, stale="keep").summary

@@ -5,7 +5,10 @@ import pandas as pd
 import pytest
 
 from scaling import storage
+from scaling.data.store import TokenStore
+from scaling.errors import InputError
 from tests import bucket
+from tests.data.test_prepare import preparation
 from tests.support import Gate, finish, prose, run, start, wait_until, write_jsonl, write_study
 
 
@@ -40,3 +43,17 @@ def test_a_pattern_inside_a_folder_whose_name_looks_like_one(tmp_path, pattern):
     storage.write_bytes(path := tmp_path / "texts [2]/a/b.txt", b"")
     storage.write_bytes(tmp_path / "texts 2/a/b.txt", b"")
     assert storage.matching(tmp_path / "texts [2]" / pattern) == [str(path)]
+
+
+def test_a_store_in_a_bucket_is_checked_by_size_and_then_by_digest(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", prose(20))
+    preparation(tmp_path, sources="a.jsonl").build(place := f"memory://{tmp_path.name}")
+    store = TokenStore.open(place)
+    store.check()
+    (shard,), content = store.train[0], store.content(store.train[0][0])
+    storage.write_bytes(storage.join(place, shard.file), content[::-1])
+    with pytest.raises(InputError, match="damaged"):
+        store.read([(shard, 0)], 8)
+    storage.write_bytes(storage.join(place, shard.file), content[:-2])
+    with pytest.raises(InputError, match="cut short"):
+        store.check()

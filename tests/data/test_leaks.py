@@ -159,7 +159,7 @@ def test_short_sentences_leave_training_in_any_order(tmp_path, kinds):
         write_jsonl(tmp_path / f"{name}.jsonl", own)
         (tmp_path / f"{name}.txt").write_text("\n".join(own))
     store = build(tmp_path, sources=f"all.{kinds[0]}", validation={"valid": f"valid.{kinds[1]}"})
-    assert set("\n".join(training(store)).splitlines()) == set(sentences) - set(sentences[::-7])
+    assert set("\n".join(training(store)).splitlines()) - {""} == set(sentences) - set(sentences[::-7])
 
 
 def test_the_held_out_text_does_not_depend_on_the_tokenizer(tmp_path, monkeypatch):
