@@ -82,10 +82,8 @@ def record_old_table(folder: StudyFolder) -> None:
 
 def _of_units(folder: StudyFolder, plan: Plan) -> Iterator[Record]:
     """The study's own first. Then those that it had before it was edited, if their runs are still its own."""
-    runs, notes = (
-        {run.id for run in plan.runs},
-        {u.published.model: u.published.note for u in plan.units if u.published},
-    )
+    runs = {run.id for run in plan.runs}
+    notes = {unit.published.model: unit.published.note for unit in plan.units if unit.published}
     planned, found, ids = [unit.id for unit in plan.units], [], dict[str, Record]()
     for name in dict.fromkeys([*planned, *folder.started_units()]):
         if not (rows := (folder.unit(name).result() or {}).get("rows")) or not (about := folder.unit_record(name)):
@@ -102,7 +100,7 @@ def _of_units(folder: StudyFolder, plan: Plan) -> Iterator[Record]:
                 found.append((key := digest_of([work, row["shots"]]), row | ({"note": note} if note else {})))
                 ids |= {key: {column: row[column] for column in _IDS}} if "items_id" in row else {}
     # Rows from up to 0.3.0 have no ids, and take those of the same work on another model.
-    return (row | ids.get(key, {}) | row for key, row in found)
+    return (row if "items_id" in row else row | ids.get(key, {}) for key, row in found)
 
 
 def _evaluated(folder: StudyFolder, plan: Plan) -> list[Record]:
@@ -119,17 +117,8 @@ def _evaluated(folder: StudyFolder, plan: Plan) -> list[Record]:
         elif model not in order or record["run"] != digest_of(folder.run(model).description()):
             continue
         rows += [row | {"model": model} for row in record["rows"]]
-    return sorted(
-        rows,
-        key=lambda r: (
-            order.get(r["model"], len(order)),
-            r["model"],
-            r["step"] or 0,
-            r["task"],
-            r["shots"],
-            -r["items"],
-        ),
-    )
+    rows.sort(key=lambda row: (row["model"], row["step"] or 0, row["task"], row["shots"], -row["items"]))
+    return sorted(rows, key=lambda row: order.get(row["model"], len(order)))
 
 
 def all_scores(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> pd.DataFrame:

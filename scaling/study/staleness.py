@@ -45,7 +45,7 @@ class SetAside:
 
     @functools.cached_property
     def _place(self) -> StudyFolder:
-        place = StudyFolder(new_set_aside(self._folder.path, "This work was stale, and `--stale redo` did it again."))
+        place = StudyFolder(new_set_aside(self._folder.path, "This was stale: its inputs or its code had changed."))
         place.write(self._folder.read())
         return place
 
