@@ -88,12 +88,14 @@ def predict(
     json: JsonFlag = False,
 ) -> None:
     """Predict on your own rows with a fine-tuned model."""
-    from scaling import hosts, tables
+    from scaling import hosts, storage, tables
     from scaling.outputs import check_replaceable, write_alone
     from scaling.tune.tuned import load_tuned
 
     if out and not out.lower().endswith(".csv"):
         raise InputError(f"--out takes the name of a .csv file, not {out}")
+    if out and storage.absolute(out) == storage.absolute(file):
+        raise InputError(f"--out would overwrite {file}, which holds the rows; choose another name")
     if out:
         check_replaceable(out)
     table = load_tuned(model, dtype, mesh=parse_mesh(mesh)).predict(file)

@@ -37,6 +37,7 @@ def read_settings(folder: str) -> Json:
     paths |= {
         name.removesuffix(".jinja"): storage.join(folder, _TEMPLATES, name)
         for name in storage.names_in(storage.join(folder, _TEMPLATES))
+        if name.endswith(".jinja")
     }
     if templates := {name: storage.read_bytes(path).decode() for name, path in paths.items() if storage.exists(path)}:
         named = [{"name": name, "template": text} for name, text in templates.items()]

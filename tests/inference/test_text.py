@@ -94,6 +94,7 @@ def test_transformers_reads_the_same_declarations_after_an_export(published, ask
 def test_named_chat_templates_survive_an_export(published, tmp_path, ask_peer):
     (published[0] / "additional_chat_templates").mkdir()
     (published[0] / "additional_chat_templates/tools.jinja").write_text("tools")
+    (published[0] / "additional_chat_templates/.DS_Store").write_bytes(b"\0\xff")
     scaling.export_model(published[0], tmp_path / "named")
     question = {"folders": [str(published[0]), str(tmp_path / "named")], "texts": ["a"]}
     before, after = ask_peer(Path(__file__).parents[1] / "data/tokenizer_peer.py", question)
