@@ -165,7 +165,7 @@ def report(out: PathLike, *, to: PathLike | None = None) -> Results:
 
         if to is None:
             raise InputError(f"{out} is a table, so its report needs a folder: give --out")
-        if storage.exists(storage.join(to, "study.json")):
+        if StudyFolder(storage.absolute(to)).is_study():
             raise InputError(f"{to} holds a study, whose report this would replace; choose another folder")
         summary = write_task_report(storage.absolute(to), out)
         return Results(pd.DataFrame(), pd.DataFrame(), summary, storage.join(storage.absolute(to), "report.html"))

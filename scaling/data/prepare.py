@@ -72,7 +72,7 @@ def _write_shards(
         fresh = iter(tokenizer.encode([text for text in texts if not isinstance(text, Tokenized)]))
         encoded = [text.tokens if isinstance(text, Tokenized) else next(fresh) for text in texts]
         tokens = np.concatenate([separator[:0], *(part for each in encoded for part in (separator, each))])
-        return tokens.astype(dtype), len(group), sum(document.size for document in group)
+        return tokens.astype(dtype), len(group), size_of(group)
 
     shards: list[Shard] = []
     threads = min(_MOST_THREADS, os.cpu_count() or 1)

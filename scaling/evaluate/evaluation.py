@@ -163,9 +163,9 @@ class Evaluation:
 
     def _unknown(self, model: LanguageModel) -> int:
         """How many items have the unknown token scored. A model predicts it easily, whatever it stands for."""
-        texts = [document.text for document in self.documents] or [" ".join(item.answers) for item in self.items]
         if (unknown := model.tokenizer.unknown) is None:
             return 0
+        texts = [document.text for document in self.documents] or [" ".join(item.answers) for item in self.items]
         found = [tokens == unknown for tokens in model.tokenizer.encode(texts)]
         if 2 * sum(each.sum() for each in found) > sum(map(len, found)):
             raise InputError(

@@ -69,8 +69,8 @@ def describe_leak(store: TokenStore) -> str | None:
     return None
 
 
-def describe_leaks(stores: Iterable[TokenStore | None]) -> Iterator[str]:
-    for store in {store.folder: store for store in stores if store}.values():
+def describe_leaks(stores: Iterable[TokenStore]) -> Iterator[str]:
+    for store in stores:
         with contextlib.suppress(InputError):  # a fit needs no shards, which may have been removed to save room
             if leak := describe_leak(store):
                 yield f"In these tokens from an earlier release, {leak}. `--stale redo` trains again without that text."

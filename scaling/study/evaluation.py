@@ -110,8 +110,7 @@ def evaluate(
         models: list[tuple[str | None, LanguageModel]] = [(None, model)]
     else:
         paths = [os.fspath(model)]
-        if storage.exists(storage.join(model, "study.json")):
-            study = StudyFolder(storage.absolute(model))
+        if (study := StudyFolder(storage.absolute(model))).is_study():
             paths, out = hosts.from_leader(lambda: _finished_runs(study)), out or model
         models = [
             (storage.absolute(path), LanguageModel(open_model(path, at), dtype or "float32", mesh))

@@ -24,8 +24,7 @@ def _distinct(values: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(values))
 
 
-def _provenance(folder: StudyFolder, plan: Plan, results: Sequence[Record]) -> dict[str, str]:
-    started = [found for run in plan.runs if (found := folder.run(run.id).description())]
+def _provenance(plan: Plan, started: Sequence[Record], results: Sequence[Record]) -> dict[str, str]:
     facts = {
         "Corpus": _distinct(source.label for run in plan.runs for source in run.spec.data.sources),
         "Digest of the tokens": _distinct(found["tokens"][:16] for found in started),
@@ -36,18 +35,18 @@ def _provenance(folder: StudyFolder, plan: Plan, results: Sequence[Record]) -> d
     return {name: text for name, text in facts.items() if text}
 
 
-def _warnings(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> Iterator[str]:
+def _warnings(folder: StudyFolder, plan: Plan, started: Sequence[Record], runs: pd.DataFrame) -> Iterator[str]:
     """What changes the meaning of the numbers below it."""
-    yield from describe_leaks(stores_of(folder, plan.runs).values())
-    if differ_in_validation(filter(None, stores_of(folder, plan.runs).values())):
+    stores, named = stores_of(folder, plan.runs), plan.ids
+    yield from describe_leaks(stores)
+    if differ_in_validation(stores):
         yield "The variants were scored on different text, so their losses do not compare."
     if stale := list(runs["run"][runs["status"] == "stale"].unique()):
         yield f"Left out, as trained on earlier tokens: {some(stale)}. `--stale redo` trains them again."
-    started = filter(None, (folder.run(run.id).description() for run in plan.runs))
     if (versions := len({digest_of(found["code"]) for found in started})) > 1:
         yield f"These runs were trained by {versions} versions of the code, so their losses may not compare."
     if others := [
-        name for name in storage.names_in(folder.file("runs")) if name not in plan.ids and folder.run(name).has_ended()
+        name for name in storage.names_in(folder.file("runs")) if name not in named and folder.run(name).has_ended()
     ]:
         yield f"The folder also holds finished runs that this study does not name, which are left out: {some(others)}."
 
@@ -70,6 +69,7 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         for run in plan.runs
         if (metrics := folder.run(run.id).metrics())
     }
+    started = [found for run in plan.runs if (found := folder.run(run.id).description())]
     results = {run.id: result for run in plan.runs if (result := folder.run(run.id).result())}
     scored = set(tasks.get("model", ()))
     positions = {
@@ -84,13 +84,13 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         title=plan.title,
         runs=runs,
         curves=curves,
-        provenance=_provenance(folder, plan, [*results.values(), *units.values()]),
+        provenance=_provenance(plan, started, [*results.values(), *units.values()]),
         tasks=tasks if len(tasks) else None,
         positions=positions,
         tokenizers=tokenizers,
         rules=rules,
         warnings=[
-            *_warnings(folder, plan, runs),
+            *_warnings(folder, plan, started, runs),
             *missing,
             *describe_caveats(scores[~happened(scores)] if len(scores) else scores),
         ],

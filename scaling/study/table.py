@@ -34,10 +34,14 @@ def _scores(result: Record, main: str) -> dict[str, Any]:
     return scores
 
 
-def stores_of(folder: StudyFolder, runs: Sequence[PlannedRun]) -> dict[str, TokenStore | None]:
-    """By run."""
+def _stores_by_run(folder: StudyFolder, runs: Sequence[PlannedRun]) -> dict[str, TokenStore | None]:
     opened = functools.cache(lambda path: TokenStore.open(path) if TokenStore.exists(path) else None)
     return {run.id: opened(folder.tokens(run.spec.data)) for run in runs}
+
+
+def stores_of(folder: StudyFolder, runs: Sequence[PlannedRun]) -> list[TokenStore]:
+    """Each once, and only those that exist."""
+    return list({store.folder: store for store in _stores_by_run(folder, runs).values() if store}.values())
 
 
 def _tokenizer(store: TokenStore) -> str:
@@ -50,7 +54,7 @@ def on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun]) -> set[str]
     for run in runs:
         if folder.run(run.id).has_ended() and (made := folder.run(run.id).description()):
             groups[run.spec.data.digest()][made["tokens"]].append(run.id)
-    current = {store.digest for store in stores_of(folder, runs).values() if store}
+    current = {store.digest for store in stores_of(folder, runs)}
     ranked = (
         sorted(group.items(), key=lambda item: (item[0] not in current, -len(item[1]))) for group in groups.values()
     )
@@ -59,7 +63,7 @@ def on_other_tokens(folder: StudyFolder, runs: Sequence[PlannedRun]) -> set[str]
 
 def run_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     """results.csv."""
-    stores, trained = stores_of(folder, runs), trained_tokens(runs)
+    stores, trained = _stores_by_run(folder, runs), trained_tokens(runs)
     outdated = on_other_tokens(folder, runs)
     several = len({store and store.tokenizer_sha256 for store in stores.values()}) > 1
     rows = []
@@ -82,7 +86,7 @@ def current_runs(path: str) -> pd.DataFrame:
     """For a fit to a study's folder."""
     folder = StudyFolder(path)
     runs = folder.read().runs
-    for leak in describe_leaks(stores_of(folder, runs).values()):
+    for leak in describe_leaks(stores_of(folder, runs)):
         log.warning("%s", leak)
     return run_table(folder, runs)
 
@@ -90,7 +94,7 @@ def current_runs(path: str) -> pd.DataFrame:
 def tokenizer_table(folder: StudyFolder, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     """Each tokenizer's bytes a token, on each source and each validation set."""
     rows = []
-    for store in {store.folder: store for store in stores_of(folder, runs).values() if store}.values():
+    for store in stores_of(folder, runs):
         sizes = {source: (size["text_bytes"], size["tokens"]) for source, size in store.sources.items()}
         for name, shards in store.validation.items():
             tokens = sum(shard.tokens - shard.documents for shard in shards)
