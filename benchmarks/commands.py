@@ -12,7 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import timing
-from scaling import api, provenance
+from scaling import api
+from scaling.runs import provenance
 from scaling.study.folder import StudyFolder
 from tests.support import prose, write_jsonl
 

@@ -12,12 +12,12 @@ import numpy as np
 import sentencepiece
 
 from benchmarks import timing
-from scaling import storage
 from scaling.config import Source
 from scaling.data import store as store_module
 from scaling.data.batches import TrainingRows
 from scaling.data.sources import open_source
 from scaling.data.store import TokenStore
+from scaling.io import storage
 from tests import bucket
 
 

@@ -14,12 +14,12 @@ import numpy as np
 from benchmarks import timing
 from scaling.config import Execution
 from scaling.evaluate import Evaluation, Protocol, load_task
-from scaling.inference import open_model
+from scaling.finetuning.examples import NEW_TOKENS, Encoded, encode
+from scaling.finetuning.finetune import draw_examples
+from scaling.finetuning.options import Finetuning
+from scaling.finetuning.training import Training
+from scaling.hub.loading import open_model
 from scaling.train.optimizer import pack_hyperparameters
-from scaling.tune.examples import NEW_TOKENS, Encoded, encode
-from scaling.tune.settings import Finetuning
-from scaling.tune.training import Training
-from scaling.tune.tuning import draw_examples
 
 
 def tokens_in(examples: list[Encoded]) -> int:

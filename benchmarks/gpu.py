@@ -15,13 +15,13 @@ import jax
 import numpy as np
 
 from benchmarks import step, timing
-from scaling.backend import choose_backend
 from scaling.config import Execution
 from scaling.data.tokenizer import train_tokenizer
+from scaling.devices.backend import choose_backend
 from scaling.inference import LanguageModel
 from scaling.model import Model
-from scaling.recipe import Recipe
-from scaling.shapes import build_model
+from scaling.spec.recipe import Recipe
+from scaling.spec.shapes import build_model
 from scaling.study.folder import StudyFolder
 from scaling.train import bench, doctor
 

@@ -15,7 +15,8 @@ import numpy as np
 from benchmarks import timing
 from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.evaluate.prompts import text_pairs
-from scaling.inference import LanguageModel, load
+from scaling.hub.loading import load
+from scaling.inference import LanguageModel
 
 # A task and its shots, which `f` fixes for all items; or prompts and beams.
 WORKS = ["lambada_openai:0", "arc_easy:5", "sst2:16f", "1:1", "16:1", "1:4"]

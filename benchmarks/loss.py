@@ -9,7 +9,7 @@ import jax
 import optax
 
 from benchmarks import timing
-from scaling.backend import choose_backend
+from scaling.devices.backend import choose_backend
 from scaling.model import summed_loss
 
 

@@ -13,7 +13,7 @@ def training_seconds(out: str) -> float:
     """Of the runs' steps, and of the forward passes that validate them."""
     from scaling.config import Execution
     from scaling.data.store import TokenStore
-    from scaling.recipe import Recipe
+    from scaling.spec.recipe import Recipe
     from scaling.study.folder import StudyFolder
     from scaling.train.bench import StepTimer
     from scaling.train.validation import validate_on
@@ -31,10 +31,10 @@ def training_seconds(out: str) -> float:
 
 def unit_seconds(out: str) -> float:
     """Of the evaluations and fine-tunes, done again once all is compiled. Their tokenizing and saving are included."""
-    from scaling import storage
     from scaling.config import Execution
+    from scaling.io import storage
     from scaling.study.folder import StudyFolder
-    from scaling.study.scoring import Inputs, run_units
+    from scaling.study.score_worker import Inputs, run_units
 
     inputs = Inputs(folder := StudyFolder(out))
     for _ in range(2):
@@ -50,8 +50,9 @@ if __name__ == "__main__":
         os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         os.environ["XDG_CACHE_HOME"], out = scratch, f"{scratch}/out"
         whole = timing.command("sweep", "quickstart", "--out", out).seconds
-        from scaling import api, hosts
-        from scaling.backend import use_compilation_cache
+        from scaling import api
+        from scaling.devices import hosts
+        from scaling.devices.backend import use_compilation_cache
 
         hosts.connect()
         use_compilation_cache()

@@ -14,12 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import timing
-from scaling import api, hosts, storage
-from scaling.accounting import count_parameters
-from scaling.backend import choose_backend
+from scaling import api
 from scaling.data.batches import TrainingRows, ValidationRows
 from scaling.data.store import TokenStore
-from scaling.shapes import build_model
+from scaling.devices import hosts
+from scaling.devices.backend import choose_backend
+from scaling.io import storage
+from scaling.spec.counts import count_parameters
+from scaling.spec.shapes import build_model
 from scaling.study.folder import StudyFolder
 
 CONTEXT, VOCAB = 64, 512

@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import timing
-from scaling import api, hosts
+from scaling import api
 from scaling.config import Execution
 from scaling.data.store import TokenStore
-from scaling.recipe import Recipe
-from scaling.records import RunFolder
+from scaling.devices import hosts
+from scaling.runs.records import RunFolder
+from scaling.spec.recipe import Recipe
 from scaling.study.folder import StudyFolder
 from scaling.train.bench import StepTimer
 from scaling.train.pretrain import pretrain

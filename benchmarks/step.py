@@ -9,11 +9,11 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks import timing
-from scaling import hosts
-from scaling.backend import Backend
 from scaling.config import Execution, ModelConfig
-from scaling.recipe import Recipe
-from scaling.shapes import build_model
+from scaling.devices import hosts
+from scaling.devices.backend import Backend
+from scaling.spec.recipe import Recipe
+from scaling.spec.shapes import build_model
 from scaling.train.bench import StepTimer
 
 FIELDS = ("layers", "width", "heads", "context", "vocab", "batch")

@@ -97,7 +97,7 @@ def describe_machine(precision: str = "auto") -> str:
     """With its ceilings: a large matrix product, and one pass over an array far larger than the caches."""
     import jax
 
-    from scaling.backend import choose_backend, describe_devices, peak_flops
+    from scaling.devices.backend import choose_backend, describe_devices, peak_flops
 
     backend, array, total = choose_backend(precision), jax.numpy.ones((2**15, 2**12)), jax.jit(lambda x: x.sum(1))
     reading = array.nbytes / min(timed(lambda: total(array).block_until_ready()) for _ in range(6))

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import jax
 
 from benchmarks import timing
-from scaling.accounting import count_parameters
-from scaling.backend import Backend
 from scaling.config import ModelConfig
-from scaling.mesh import make_mesh
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import make_mesh
 from scaling.model import Model
-from scaling.shapes import build_model
+from scaling.spec.counts import count_parameters
+from scaling.spec.shapes import build_model
 from scaling.train.step import Trainer
 
 Shape = tuple[int, int, int]

@@ -7,12 +7,13 @@ from scaling.errors import InputError
 
 if TYPE_CHECKING:
     from scaling.api import plan, sweep
-    from scaling.inference import export_model, load
+    from scaling.finetuning.finetune import finetune
+    from scaling.finetuning.predictor import load_tuned
+    from scaling.hub.export import export_model
+    from scaling.hub.loading import load
     from scaling.laws import compare, fit
     from scaling.report import write_fit
-    from scaling.study.evaluation import evaluate as evaluate_model
-    from scaling.tune.tuned import load_tuned
-    from scaling.tune.tuning import finetune
+    from scaling.study.eval_command import evaluate as evaluate_model
 
 __all__ = [
     "InputError",
@@ -29,12 +30,12 @@ __all__ = [
 ]
 _HOMES = {
     "compare": "laws:compare",
-    "evaluate_model": "study.evaluation:evaluate",  # `scaling.evaluate` is a package
-    "export_model": "inference:export_model",
-    "finetune": "tune.tuning:finetune",
+    "evaluate_model": "study.eval_command:evaluate",  # `scaling.evaluate` is a package
+    "export_model": "hub.export:export_model",
+    "finetune": "finetuning.finetune:finetune",
     "fit": "laws:fit",
-    "load": "inference:load",
-    "load_tuned": "tune.tuned:load_tuned",
+    "load": "hub.loading:load",
+    "load_tuned": "finetuning.predictor:load_tuned",
     "plan": "api:plan",
     "sweep": "api:sweep",
     "write_fit": "report:write_fit",
@@ -43,8 +44,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line starts quickly."""
-    if name == "api":
-        return pkgutil.resolve_name("scaling.api:")
+    if name in ("api", "plugins"):
+        return pkgutil.resolve_name(f"scaling.{name}:")
     if name not in _HOMES:
         raise AttributeError(f"module 'scaling' has no attribute {name!r}")
     return pkgutil.resolve_name(f"scaling.{_HOMES[name]}")
@@ -52,4 +53,4 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     """For a notebook's completions."""
-    return [*__all__, "api"]
+    return [*__all__, "api", "plugins"]

@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from scaling import storage
 from scaling.errors import InputError
-from scaling.storage import PathLike
+from scaling.io import storage
+from scaling.io.storage import PathLike
+from scaling.runs.planned import trained_tokens
 from scaling.study.definition import load_study
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import planners, runs_of, trained_tokens
-from scaling.study.units import plan_units
+from scaling.study.plan import planners, runs_of
+from scaling.study.score_plan import plan_units
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -186,7 +187,7 @@ def sweep(
     stale: "Stale" = "stop",
 ) -> Results | None:
     """From raw text to the report. In a job of several processes, only the first gets the results."""
-    from scaling import hosts
+    from scaling.devices import hosts
 
     train(study, out, corpus=corpus, settings=settings, stale=stale)
     return report(out) if hosts.is_leader() else None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from scaling.settings import AnyCase, Count, Fraction, NonNegative, OneOrMany, Positive, Settings, Whole
+from scaling.io.settings import AnyCase, Count, Fraction, NonNegative, OneOrMany, Positive, Settings, Whole
 
 STDLIB = "stdlib"
 HELD_OUT = "held_out"
@@ -21,6 +21,29 @@ Decay = Annotated[Literal["cooldown", "cosine"], AnyCase]
 Remat = Annotated[Literal["none", "matmuls", "full"], AnyCase]
 Beta = Annotated[NonNegative, pydantic.Field(lt=1)]
 Seed = Annotated[Whole, pydantic.Field(lt=2**31)]
+
+
+class Part(pydantic.BaseModel):
+    """A choice among the parts in `scaling.plugins`: a name, or a mapping of a `name` and that part's settings.
+
+    It is not checked against the part's code, so a run's records open without its plug-in.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="allow", defer_build=True)
+    name: Annotated[str, AnyCase]
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @pydantic.model_serializer
+    def _to_plain(self) -> str | dict[str, Any]:
+        return {"name": self.name, **self.settings} if self.settings else self.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
 
 class ModelConfig(Settings):

@@ -16,7 +16,7 @@ from unittest import mock
 
 import yaml
 
-from scaling.shapes import build_model, published_shape
+from scaling.spec.shapes import build_model, published_shape
 from scaling.study.folder import StudyFolder
 
 ROOT = Path(__file__).parent.parent
@@ -162,7 +162,7 @@ def outcome(out):
     import numpy as np
     import orbax.checkpoint as ocp
 
-    from scaling import checkpoint
+    from scaling.runs import checkpoint
 
     found = []
     for folder in run_folders(out):

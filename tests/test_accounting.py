@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scaling.accounting import count_parameters, flops_per_token, state_bytes
-from scaling.backend import Backend
-from scaling.mesh import make_mesh
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import make_mesh
 from scaling.model import Model
-from scaling.shapes import PRESETS, build_model, model_of_size
+from scaling.spec.counts import count_parameters, flops_per_token, state_bytes
+from scaling.spec.shapes import PRESETS, build_model, model_of_size
 from scaling.train.step import Trainer
 from tests.support import published_model
 

@@ -9,10 +9,11 @@ import pandas as pd
 import pytest
 
 import scaling
-from scaling import api, checkpoint
+from scaling import api
 from scaling.config import Execution
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
+from scaling.runs import checkpoint
 from scaling.train.setup import set_up
 from scaling.train.validation import validate_on
 from tests.support import ROOT, contents, run_folders, write_study

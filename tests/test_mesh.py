@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from scaling.backend import Backend
-from scaling.mesh import device_grid, make_mesh
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import device_grid, make_mesh
 from scaling.model import Model
-from scaling.shapes import build_model
+from scaling.spec.shapes import build_model
 from scaling.train.step import Trainer
 
 

@@ -9,13 +9,14 @@ import pandas as pd
 import pytest
 
 import scaling
-from scaling import api, storage
+from scaling import api
 from scaling.config import Source
 from scaling.data import sources
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.io.settings import parse_yaml
+from scaling.io.tables import read_table
 from scaling.laws import compare, fit
-from scaling.settings import parse_yaml
-from scaling.tables import read_table
 from tests.laws.sweeps import TRUE, ablation, sweep
 from tests.support import write_study
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from scaling.config import Schedule
 from scaling.errors import InputError
-from scaling.settings import parse_yaml
-from scaling.units import format_count, parse_number
+from scaling.io.numbers import format_count, parse_number
+from scaling.io.settings import parse_yaml
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import json
 import pandas as pd
 import pytest
 
-from scaling import storage
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
+from scaling.io import storage
 from tests import bucket
 from tests.data.test_prepare import preparation
 from tests.support import Gate, finish, prose, run, start, wait_until, write_jsonl, write_study

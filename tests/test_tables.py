@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from scaling import tables
 from scaling.errors import InputError
-from scaling.tables import csv_bytes, read_table
+from scaling.io import tables
+from scaling.io.tables import csv_bytes, read_table
 
 CLEAN = "size,loss\n70000000,3.512\n1400000000,2.75\n"
 VALUES = {"size": [7e7, 1.4e9], "loss": [3.512, 2.75]}

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from scaling.cli import cluster, laws, machine, models, study, tuning
+from scaling.cli import cluster, finetuning, laws, machine, models, study
 from scaling.errors import InputError, Interrupted, Superseded
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ for command in (
     *(laws.fit, laws.reproduce),
     *(cluster.launch, cluster.status, cluster.cancel),
     *(machine.doctor, machine.bench),
-    *(tuning.finetune, tuning.predict),
+    *(finetuning.finetune, finetuning.predict),
     *(models.generate, models.export),
 ):
     app.command()(command)
@@ -49,7 +49,7 @@ def _fail(code: int, message: str) -> NoReturn:
 
 
 def _remedy(error: OSError) -> str:
-    from scaling.storage import cache_folder
+    from scaling.io.storage import cache_folder
 
     if str(error.filename).startswith(cache_folder()):
         return ". That is the cache: set XDG_CACHE_HOME to a folder with room that you may write to."

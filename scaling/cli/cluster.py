@@ -16,7 +16,7 @@ from scaling.cli.study import (
     StudyArgument,
     parse_settings,
 )
-from scaling.units import format_count
+from scaling.io.numbers import format_count
 
 
 def launch(

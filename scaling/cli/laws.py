@@ -8,7 +8,7 @@ import typer
 
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
-from scaling.units import format_count, number, parse_number
+from scaling.io.numbers import format_count, number, parse_number
 
 
 def _option(meaning: str, metavar: str) -> Any:

@@ -25,11 +25,12 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time the trainer's own step on this hardware, with the preset's optimizer."""
-    from scaling import hosts, shapes
-    from scaling.backend import use_compilation_cache
     from scaling.config import Execution
-    from scaling.recipe import Recipe
-    from scaling.settings import validate
+    from scaling.devices import hosts
+    from scaling.devices.backend import use_compilation_cache
+    from scaling.io.settings import validate
+    from scaling.spec import shapes
+    from scaling.spec.recipe import Recipe
     from scaling.train import bench as timing
 
     preset = preset.lower()
@@ -55,8 +56,8 @@ def doctor(
     json: JsonFlag = False,
 ) -> None:
     """Check new hardware: the fused, sharded path against plain float32, and a checkpoint's round trip."""
-    from scaling import hosts
-    from scaling.backend import describe_devices
+    from scaling.devices import hosts
+    from scaling.devices.backend import describe_devices
     from scaling.train.doctor import examine
 
     hosts.connect()

@@ -64,13 +64,14 @@ def evaluate(
     json: JsonFlag = False,
 ) -> None:
     """Score a model on tasks, with zero or more shots. Run again, it does only what is missing."""
-    from scaling import hosts, storage
-    from scaling.caveats import happened
-    from scaling.study import evaluation
+    from scaling.devices import hosts
+    from scaling.evaluate.caveats import happened
+    from scaling.io import storage
+    from scaling.study import eval_command
 
     if step not in (None, "all") and not str(step).isdecimal():
         raise InputError(f"--step takes a number or `all`, not {step!r}")
-    results = evaluation.evaluate(
+    results = eval_command.evaluate(
         model,
         [name for names in task for name in ([names] if storage.exists(names) else split_commas(names) or [])],
         data=data,
@@ -91,7 +92,7 @@ def evaluate(
     if json:
         print_json({"results": [result.to_json() for result in results]})
         return
-    table = evaluation.score_table(results).dropna(axis=1, how="all")
+    table = eval_command.score_table(results).dropna(axis=1, how="all")
     shown = table[happened(table)].filter(
         ["model", "step", "task", "shots", "metric", "value", "stderr", "chance", "items"]
     )
@@ -126,8 +127,8 @@ def generate(
     json: JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    from scaling import hosts
-    from scaling.inference import load
+    from scaling.devices import hosts
+    from scaling.hub.loading import load
 
     loaded = load(model, dtype, step=step, mesh=parse_mesh(mesh))
     given = {
@@ -172,6 +173,6 @@ def export(
     step: StepOption = None,
 ) -> None:
     """Write a model and its tokenizer so that stock `transformers` opens them."""
-    from scaling.inference import export_model
+    from scaling.hub.export import export_model
 
     print(f"{export_model(model, out, step=step)}: {out}")

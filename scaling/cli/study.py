@@ -9,7 +9,7 @@ import typer
 
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
-from scaling.units import format_count
+from scaling.io.numbers import format_count
 
 if TYPE_CHECKING:
     from scaling.api import Results
@@ -40,7 +40,7 @@ StaleOption = Annotated[Stale, typer.Option(help="What to do with runs whose cor
 
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
-    from scaling.settings import parse_yaml
+    from scaling.io.settings import parse_yaml
 
     settings = {}
     for assignment in assignments or []:

@@ -8,8 +8,8 @@ import zipfile
 
 from packaging.requirements import Requirement
 
-from scaling import storage
-from scaling.provenance import PACKAGE
+from scaling.io import storage
+from scaling.io.shipped import PACKAGE
 
 
 @functools.cache

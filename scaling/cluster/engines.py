@@ -13,11 +13,12 @@ from collections.abc import Sequence
 
 import jinja2
 
-from scaling import provenance, storage
 from scaling.cluster import code
 from scaling.cluster.jobs import Launch
 from scaling.cluster.profile import Profile
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.io.shipped import shipped
 from scaling.study.folder import StudyFolder
 
 
@@ -38,7 +39,7 @@ class Engine(abc.ABC):
     def _render(self, launch: Launch, **values: object) -> str:
         """Every value goes through `shell` or `yaml`, or is a number or a checked word."""
         templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(provenance.shipped("launch") / "templates"),
+            loader=jinja2.FileSystemLoader(shipped("launch") / "templates"),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,

@@ -2,11 +2,11 @@
 
 import secrets
 
-from scaling import storage
 from scaling.cluster.profile import Profile
 from scaling.config import Execution
 from scaling.errors import InputError
-from scaling.settings import Settings, validate
+from scaling.io import storage
+from scaling.io.settings import Settings, validate
 from scaling.study.folder import StudyFolder
 
 VERSION = 1

@@ -7,15 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scaling import storage
 from scaling.cluster import code
 from scaling.cluster.engines import engine_for
 from scaling.cluster.jobs import Launch, launch_name, launches
 from scaling.cluster.profile import Profile
 from scaling.errors import InputError
-from scaling.study.comparison import Unit
+from scaling.io import storage
+from scaling.runs.planned import PlannedRun, distinct, trained_tokens
+from scaling.study.comparison import ScoreJob
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import PlannedRun, distinct, trained_tokens
 from scaling.study.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Launcher:
         self.engine = engine_for(profile, self.folder)
         self._hours(sweep.plan.runs, ())  # refuses a run that does not fit
 
-    def _hours(self, runs: Sequence[PlannedRun], units: Sequence[Unit]) -> dict[Bundle, float]:
+    def _hours(self, runs: Sequence[PlannedRun], units: Sequence[ScoreJob]) -> dict[Bundle, float]:
         trained, trunks, hours = trained_tokens(runs), collections.defaultdict(list), {}
         for run in sorted(distinct(runs), key=lambda run: run.spec.fork_step):
             whole = self.profile.hours(run.spec, self.profile.layout(run.spec, self.sweep.study.execution))

@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from scaling import provenance
-from scaling.accounting import flops_per_token
 from scaling.config import Execution, RunSpec
+from scaling.devices.chips import CHIPS
 from scaling.errors import InputError
-from scaling.hardware import CHIPS
-from scaling.layout import Layout, Machine, choose_layout
-from scaling.settings import AnyCase, Count, Fraction, Positive, Settings, read_yaml, validate, with_value
+from scaling.io.settings import AnyCase, Count, Fraction, Positive, Settings, read_yaml, validate, with_value
+from scaling.io.shipped import find_file
+from scaling.spec.counts import flops_per_token
+from scaling.spec.placement import Layout, Machine, choose_layout
 
 Word = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.,:/@+=-]*$")]
 
 
-class SkyPilot(Settings):
+class SkyPilotOptions(Settings):
     accelerators: Word  # of one node; a TPU slice is one node
     nodes: Count = 1
     infra: Word | None = None  # as in gcp/us-central1; pin it beside the bucket
@@ -26,7 +26,7 @@ class SkyPilot(Settings):
     disk_size: Count = 100  # GB
 
 
-class JobSet(Settings):
+class JobSetOptions(Settings):
     image: Word  # built from launch/Dockerfile
     accelerator: Word
     topology: Word  # of one slice
@@ -38,7 +38,7 @@ class JobSet(Settings):
     spot: bool = True
 
 
-class Slurm(Settings):
+class SlurmOptions(Settings):
     nodes: Count = 1
     time: Word = "24:00:00"
     partition: Word | None = None
@@ -57,9 +57,9 @@ class Profile(Settings):
     job_hours: Positive = 2.0  # shorter runs share a job until it lasts about this long
     mfu: Annotated[Fraction, pydantic.Field(gt=0)] = 0.4  # assumed, for the estimate of time
     retries: Count = 3  # after an error; restarts after a preemption do not count
-    skypilot: SkyPilot | None = None
-    jobset: JobSet | None = None
-    slurm: Slurm | None = None
+    skypilot: SkyPilotOptions | None = None
+    jobset: JobSetOptions | None = None
+    slurm: SlurmOptions | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_engine(self) -> Self:
@@ -128,7 +128,7 @@ class Profile(Settings):
 
 
 def load_profile(name: str, settings: Mapping[str, Any] | None = None) -> Profile:
-    document = read_yaml(provenance.find_file(name, "launch"))
+    document = read_yaml(find_file(name, "launch"))
     for key, value in (settings or {}).items():
         document = with_value(document, key.lower(), value)
     return validate(Profile, document, name)

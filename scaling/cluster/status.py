@@ -5,15 +5,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from scaling import storage
 from scaling.cluster.engines import engine_for
 from scaling.cluster.jobs import launches
 from scaling.cluster.launch import live_jobs
 from scaling.errors import InputError
-from scaling.records import REPORT_SECONDS, Record, RunFolder
-from scaling.study.comparison import Unit
+from scaling.io import storage
+from scaling.runs.planned import PlannedRun, distinct
+from scaling.runs.records import REPORT_SECONDS, Record, RunFolder
+from scaling.study.comparison import ScoreJob
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import PlannedRun, distinct
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def status(folder: StudyFolder) -> list[dict[str, Any]]:
         place = folder.run(run.id)
         return row(run.id, place, place.progress(), run.spec.schedule.steps, run.id) | {"params": run.params}
 
-    def of_unit(unit: Unit) -> dict[str, Any]:
+    def of_unit(unit: ScoreJob) -> dict[str, Any]:
         place, progress = folder.unit(unit.id), folder.tuned(unit.id).progress()
         in_job = next((name for name in (unit.id, *unit.candidates) if jobs.get(name) == "live"), unit.id)
         if not progress and place.claims() and jobs.get(in_job) == "live":  # an evaluation makes no reports

@@ -2,12 +2,12 @@
 
 import jax
 
-from scaling import hosts
 from scaling.cluster import code
 from scaling.cluster.jobs import read_launch
+from scaling.devices import hosts
 from scaling.errors import InputError
-from scaling.settings import validate
-from scaling.study import results, scoring, worker
+from scaling.io.settings import validate
+from scaling.study import results, score_worker, train_worker
 from scaling.study.definition import Study
 from scaling.study.folder import StudyFolder
 from scaling.study.sweep import Sweep
@@ -41,7 +41,7 @@ def work(folder: StudyFolder, job: str) -> None:
         if all(place.has_ended() for place in places):
             results.report(folder)
 
-    worker.train_runs(folder, plan, hosts.from_leader(order), launch.execution)
+    train_worker.train_runs(folder, plan, hosts.from_leader(order), launch.execution)
     units = [unit for unit in plan.units if {unit.id, *unit.candidates} & set(mine)]
-    scoring.run_units(scoring.Inputs(folder), units, launch.execution)
+    score_worker.run_units(score_worker.Inputs(folder), units, launch.execution)
     hosts.from_leader(report_if_last)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from scaling.data.overlap import without_spaces
 from scaling.data.sources import Stream
-from scaling.threads import map_ahead
+from scaling.io.threads import map_ahead
 
 log = logging.getLogger(__name__)
 

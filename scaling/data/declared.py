@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from scaling import storage
 from scaling.errors import InputError
+from scaling.io import storage
 
 SETTINGS = "tokenizer_config.json"
 _TEMPLATES = "additional_chat_templates"

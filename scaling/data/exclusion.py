@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from scaling.data.overlap import BARRIER, PASSAGE_BYTES, Passages, without_spaces
-from scaling.data.sampling import Document, groups_of, head, size_of
+from scaling.data.text_sample import Document, groups_of, head, size_of
 
 BOILERPLATE_WITHIN = 4e6  # bytes
 _BOILERPLATE_TIMES = 10

@@ -1,18 +1,20 @@
 """Which text is scored for validation: the named sets, or a share of the corpus."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from scaling import storage
 from scaling.data.exclusion import BOILERPLATE_WITHIN, Boilerplate, Exclusion
 from scaling.data.overlap import BARRIER, PASSAGE_BYTES, Passages, without_spaces
-from scaling.data.sampling import Document, groups_of, head, size_of
 from scaling.data.store import TokenStore
+from scaling.data.text_sample import Document, groups_of, head, size_of
 from scaling.errors import InputError
+from scaling.io import storage
 
 log = logging.getLogger(__name__)
 
+NOTABLE_LEAK = 0.01  # of the validation text. Nearly every corpus shares a little boilerplate with it
 HELD_OUT_SHARE = 0.05
 MAX_VALIDATION_BYTES = 1e9  # of one named set. Looking for it takes about twelve times as much memory
 _TEMPLATE_SHARE = 0.05
@@ -103,3 +105,20 @@ def leaked_share(store: TokenStore, name: str) -> float:
         return sum(end - start for start, end in Passages(BARRIER.join(found)).spans_in(validation)) / len(validation)
 
     return 0.0 if store.passage_bytes else storage.remembered(["leak", store.digest, name], measure)
+
+
+def describe_leak(store: TokenStore) -> str | None:
+    """For a store that was made before validation passages were kept out of training."""
+    shares = {name: leaked_share(store, name) for name in store.validation}
+    if leaks := [
+        f"{share:.0%} of the validation set {name!r}" for name, share in shares.items() if share >= NOTABLE_LEAK
+    ]:
+        return f"{' and '.join(leaks)} is in the training text too, so the losses on it are too low"
+    return None
+
+
+def describe_leaks(stores: Iterable[TokenStore]) -> Iterator[str]:
+    for store in stores:
+        with contextlib.suppress(InputError):  # a fit needs no shards, which may have been removed to save room
+            if leak := describe_leak(store):
+                yield f"In these tokens from an earlier release, {leak}. `--stale redo` trains again without that text."

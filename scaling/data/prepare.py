@@ -17,22 +17,22 @@ from typing import Any
 
 import numpy as np
 
-from scaling import storage
 from scaling.config import HELD_OUT, DataConfig, Source
 from scaling.data.copies import find_copies
 from scaling.data.exclusion import BOILERPLATE_WITHIN, Exclusion
 from scaling.data.held_out import hold_out, read_named_set
 from scaling.data.overlap import PASSAGE_BYTES
-from scaling.data.sampling import Document, fill, groups_of, head, size_of, survey
 from scaling.data.sources import Part, open_source
 from scaling.data.store import Shard, TokenStore, token_dtype
+from scaling.data.text_sample import Document, fill, groups_of, head, size_of, survey
 from scaling.data.token_files import Tokenized
 from scaling.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer, train_tokenizer
 from scaling.errors import Damaged, InputError
-from scaling.progress import Progress, progress_bar
-from scaling.settings import digest_of
-from scaling.threads import map_ahead
-from scaling.units import format_count
+from scaling.io import storage
+from scaling.io.numbers import format_count
+from scaling.io.progress import Progress, progress_bar
+from scaling.io.settings import digest_of
+from scaling.io.threads import map_ahead
 
 log = logging.getLogger(__name__)
 

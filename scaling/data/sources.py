@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from scaling import storage
 from scaling.config import STDLIB, Source
 from scaling.data.numbered import missing_parts
 from scaling.data.token_files import TOKEN_FILE, read_token_file
 from scaling.data.tokenizer import Tokenizer
 from scaling.errors import InputError
+from scaling.io import storage
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from scaling import storage
 from scaling.data.tokenizer import Tokenizer, saved_tokenizer
 from scaling.errors import Damaged, InputError
-from scaling.settings import digest_of
-from scaling.threads import map_ahead
+from scaling.io import storage
+from scaling.io.settings import digest_of
+from scaling.io.threads import map_ahead
 
 VERSION = 1
 MANIFEST = "store.json"

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 import tensorflow_datasets.text
 
-from scaling import storage
 from scaling.errors import InputError
+from scaling.io import storage
 
 # Otherwise TFDS asks Google's bucket about each dataset, and waits for credentials on a machine that is offline.
 tfds.core.utils.gcs_utils._is_gcs_disabled = True

@@ -8,9 +8,9 @@ from typing import IO
 
 import numpy as np
 
-from scaling import storage
 from scaling.data.tokenizer import Tokenizer
 from scaling.errors import InputError
+from scaling.io import storage
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
 _LONGEST = 2**17  # a longer stretch without a separator is cut, so that validation can be held out

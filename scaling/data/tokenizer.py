@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from scaling import storage
 from scaling.data import declared
 from scaling.errors import Damaged, InputError
+from scaling.io import storage
 
 _SPACE_MARK = "\u2581"  # SentencePiece's own sign for a space
 _RESERVED = 256 + 2  # a piece for each byte, the unknown piece and the separator

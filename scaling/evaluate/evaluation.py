@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from scaling import hosts, provenance, storage
+from scaling.devices import hosts
 from scaling.errors import Damaged, InputError
 from scaling.evaluate.generation import check_stops, is_reachable, matches, write_answers
-from scaling.evaluate.items import Document, Item, to_documents, to_item
+from scaling.evaluate.items import Item, ScoredText, to_documents, to_item
 from scaling.evaluate.metrics import METRICS, Record, estimate, expected_score, winners
 from scaling.evaluate.prompts import Prompt, draw_shots, fit_prompts
 from scaling.evaluate.protocol import Protocol, Result
@@ -21,8 +21,10 @@ from scaling.evaluate.task import Task
 from scaling.evaluate.templates import field_name
 from scaling.inference import LanguageModel, Span
 from scaling.inference.scoring import score_spans, windows
-from scaling.progress import progress_bar
-from scaling.settings import digest_of
+from scaling.io import storage
+from scaling.io.progress import progress_bar
+from scaling.io.settings import digest_of
+from scaling.runs import provenance
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +100,7 @@ def _answer(
     return records
 
 
-def _windows(model: LanguageModel, documents: Sequence[Document], stride: int) -> list[tuple[Record, Span]]:
+def _windows(model: LanguageModel, documents: Sequence[ScoredText], stride: int) -> list[tuple[Record, Span]]:
     """Each window has the share of its document's bytes and words that it has of the tokens."""
     found = []
     spans = model.vocabulary.documents([document.text for document in documents])

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from scaling import storage
 from scaling.errors import InputError
-from scaling.inference import LanguageModel, Score, Strategy, load
+from scaling.hub.loading import load
+from scaling.inference import LanguageModel, Score, Strategy
 from scaling.inference.scoring import score_spans
-from scaling.progress import progress_bar
-from scaling.settings import validate
+from scaling.io import storage
+from scaling.io.progress import progress_bar
+from scaling.io.settings import validate
 
 
 class Adapter:

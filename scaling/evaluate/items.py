@@ -9,7 +9,7 @@ from scaling.errors import InputError
 from scaling.evaluate.rows import Row
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import Template, is_template
-from scaling.units import fold
+from scaling.io.numbers import fold
 
 
 class Item(NamedTuple):
@@ -25,7 +25,7 @@ class Item(NamedTuple):
         return self.prompts[self.label or 0], self.answers[self.label or 0]
 
 
-class Document(NamedTuple):
+class ScoredText(NamedTuple):
     row: int
     text: str
     bytes: int  # this and the words are counted before `replace`
@@ -135,11 +135,11 @@ def _join_lines(template: Template, starts: str, rows: Iterable[Row]) -> Iterato
     return ((row, "\n".join(line.removesuffix("\n") for line in lines)) for row, lines in documents)
 
 
-def to_documents(task: Task, rows: Iterable[Row]) -> Iterator[Document]:
+def to_documents(task: Task, rows: Iterable[Row]) -> Iterator[ScoredText]:
     template = Template.of(task.text or "")
     if task.starts_document:
         texts = _join_lines(template, task.starts_document, rows)
     else:
         texts = ((row, template.text(row.fields, row.where)) for row in rows)
     for row, text in texts:
-        yield Document(row.number, clean(task, text, row.where), len(text.encode()), len(re.split(r"\s+", text)))
+        yield ScoredText(row.number, clean(task, text, row.where), len(text.encode()), len(re.split(r"\s+", text)))

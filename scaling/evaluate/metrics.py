@@ -170,13 +170,13 @@ METRICS: dict[str, dict[str, Metric]] = {
 }
 
 
-class Estimate(NamedTuple):
+class MetricValue(NamedTuple):
     value: float
     stderr: float | None  # None with one item
     chance: float
 
 
-def estimate(metric: Metric, by_seed: Sequence[Sequence[Record]]) -> Estimate:
+def estimate(metric: Metric, by_seed: Sequence[Sequence[Record]]) -> MetricValue:
     """The mean over the seeds. Its error adds the sampling of the items and the spread between the seeds."""
     # The windows of a document are not independent, so whole documents are left out; of a lone one, its windows.
     documents = [record.get("document", number) for number, record in enumerate(by_seed[0])]
@@ -192,4 +192,4 @@ def estimate(metric: Metric, by_seed: Sequence[Sequence[Record]]) -> Estimate:
     of_items = (size - 1) * np.var(np.mean(left_out, 0))
     of_seeds = np.var(values, ddof=1) / len(values) if len(values) > 1 else 0
     stderr = math.sqrt(of_items + of_seeds)
-    return Estimate(float(np.mean(values)), stderr if size > 1 and math.isfinite(stderr) else None, chance)
+    return MetricValue(float(np.mean(values)), stderr if size > 1 and math.isfinite(stderr) else None, chance)

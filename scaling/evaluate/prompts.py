@@ -11,7 +11,7 @@ from scaling.evaluate.items import Item
 from scaling.evaluate.task import Task
 from scaling.inference.scoring import Span
 from scaling.inference.text import Vocabulary
-from scaling.units import fold
+from scaling.io.numbers import fold
 
 
 def _gives_away(shot: Item, item: Item) -> bool:

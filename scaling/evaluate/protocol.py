@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic
 
 from scaling.config import Seed
-from scaling.settings import Count, OneOrMany, Settings, Whole
+from scaling.io.settings import Count, OneOrMany, Settings, Whole
 
 
 class Protocol(Settings):

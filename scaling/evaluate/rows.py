@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from scaling import storage, tables
 from scaling.data.numbered import missing_parts
 from scaling.errors import InputError
 from scaling.evaluate.task import Task
 from scaling.evaluate.templates import Template, field_name
+from scaling.io import storage, tables
 
 _PLAIN_TEXT = re.compile(r"\.(txt|text|md|raw)(\.(gz|xz|zst|bz2))?$", re.IGNORECASE)
 

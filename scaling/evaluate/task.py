@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from scaling import provenance, storage
 from scaling.errors import InputError
 from scaling.evaluate.metrics import METRICS
 from scaling.evaluate.templates import Template
-from scaling.settings import AnyCase, Count, OneOrMany, Settings, read_yaml, validate
+from scaling.io import storage
+from scaling.io.settings import AnyCase, Count, OneOrMany, Settings, read_yaml, validate
+from scaling.io.shipped import shipped
 
 
 def _check_template(source: str) -> str:
@@ -156,7 +157,7 @@ class Task(Settings):
 
 
 def built_in_tasks() -> dict[str, str]:
-    return {path.stem: str(path) for path in sorted(provenance.shipped("experiments").glob("tasks/*.yaml"))}
+    return {path.stem: str(path) for path in sorted(shipped("experiments").glob("tasks/*.yaml"))}
 
 
 def load_task(name: storage.PathLike) -> Task:

@@ -14,7 +14,7 @@ import jinja2.nodes
 import jinja2.sandbox
 
 from scaling.errors import InputError
-from scaling.units import fold
+from scaling.io.numbers import fold
 
 MAX_STEPS = 100_000
 

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from scaling.devices.mesh import constrain
 from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import Strategy, distribution, logprobs_of, sample
 from scaling.inference.scoring import check_numbers, gather_states
 from scaling.inference.text import Vocabulary, Written
-from scaling.mesh import constrain
 from scaling.model import Cache, Model, Params
 
 Finish = Literal["end", "stop", "max_tokens", "context"]

@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import os
-import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,23 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from scaling import hosts, storage
-from scaling.accounting import count_parameters
-from scaling.backend import choose_backend, use_compilation_cache
 from scaling.config import MeshConfig, ModelConfig, Precision
 from scaling.data.tokenizer import Tokenizer
+from scaling.devices.backend import choose_backend
 from scaling.errors import InputError
 from scaling.inference.decoding import Generation, Search, decode
-from scaling.inference.hub import open_published
 from scaling.inference.runner import Runner, bucket, choose_mesh
 from scaling.inference.sampling import Strategy
 from scaling.inference.scoring import Score, score_spans
-from scaling.inference.stored import TUNING, StoredModel, open_run, open_tuned
+from scaling.inference.stored import StoredModel
 from scaling.inference.text import Vocabulary
+from scaling.io.progress import progress_bar
+from scaling.io.settings import Settings, validate
 from scaling.model import Params
-from scaling.progress import progress_bar
-from scaling.records import RunFolder
-from scaling.settings import Settings, validate
+from scaling.spec.counts import count_parameters
 
 log = logging.getLogger(__name__)
 MeshLike = MeshConfig | Mapping[str, Any] | None
@@ -36,25 +31,6 @@ MeshLike = MeshConfig | Mapping[str, Any] | None
 class _Placement(Settings):
     dtype: Precision
     mesh: MeshConfig | None
-
-
-def open_model(model: storage.PathLike, step: int | None = None) -> StoredModel:
-    """Finds a run's folder, a fine-tune's, a folder in the hub's format or a hub name, in that order."""
-    hosts.connect()
-    name = os.fspath(model)
-    if storage.exists(storage.join(name, "run.json")):
-        return open_run(RunFolder(storage.absolute(name)), step)
-    if step is not None:
-        raise InputError(f"only a run's folder has steps, and {name} is none")
-    if storage.exists(storage.join(name, TUNING)):
-        return open_tuned(RunFolder(storage.absolute(name)))
-    if storage.exists(storage.join(name, "study.json")):
-        raise InputError(f"{name} is a whole study; name one of the folders in {storage.join(name, 'runs')}")
-    if storage.exists(name) and not storage.exists(storage.join(name, "config.json")):
-        raise InputError(f"{name} is not a model's folder: it has neither run.json nor config.json")
-    if not storage.exists(name) and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-        raise InputError(f"the model {name} does not exist")
-    return open_published(name)
 
 
 class LanguageModel:
@@ -135,17 +111,3 @@ class LanguageModel:
 
 def _strategy(options: Mapping[str, Any]) -> Strategy:
     return validate(Strategy, {key: value for key, value in options.items() if value is not None}, "generate")
-
-
-def load(
-    model: storage.PathLike, dtype: str = "float32", *, step: int | None = None, mesh: MeshLike = None
-) -> LanguageModel:
-    """Opens a run's folder, a hub name or a folder in the hub's format.
-
-    `dtype` is float32, bfloat16 or auto. `step` picks one of a run's kept checkpoints. `mesh` is as in a study,
-    such as `{"tensor": 4}`; by default all devices are used.
-    """
-    use_compilation_cache()
-    loaded = LanguageModel(open_model(model, step), dtype, mesh)
-    loaded.runner  # noqa: B018
-    return loaded

@@ -11,12 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from scaling.accounting import count_parameters
-from scaling.backend import Backend, device_memory
 from scaling.config import MeshConfig, ModelConfig
+from scaling.devices.backend import Backend, device_memory
+from scaling.devices.mesh import Abstract, abstract_params, constrain, make_mesh, sharding, ways
 from scaling.errors import InputError
-from scaling.mesh import Abstract, abstract_params, constrain, make_mesh, sharding, ways
 from scaling.model import Cache, Model, Params, Past
+from scaling.spec.counts import count_parameters
 
 Ints = Int[np.ndarray | Array, "rows time"]
 _CACHE_AXES = ("batch", "heads", None, None)

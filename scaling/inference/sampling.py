@@ -8,7 +8,7 @@ import pydantic
 from jaxtyping import Array, Float, Int
 
 from scaling.config import Seed
-from scaling.settings import Count, Fraction, NonNegative, OneOrMany, Settings, Whole
+from scaling.io.settings import Count, Fraction, NonNegative, OneOrMany, Settings, Whole
 
 Rows = Float[Array, "rows vocab"]
 _MOST_BEAM_TOKENS = 2**16  # each has a slot in the cache

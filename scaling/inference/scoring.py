@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from scaling.devices.mesh import constrain
 from scaling.errors import InputError
 from scaling.inference.prefixes import PrefixTree
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import logprobs_of
-from scaling.mesh import constrain
 from scaling.model import Model, Params
 
 _CHUNKS_A_HEAD = 16  # a chunk may score a few tokens only, which are not worth reading the head for

@@ -1,21 +1,13 @@
-"""A model before its weights are read, and the ones that runs and fine-tunes hold. Reading changes no folder."""
+"""A model before its weights are read."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from scaling import hosts, provenance, storage
 from scaling.config import ModelConfig
-from scaling.data.tokenizer import saved_tokenizer
-from scaling.errors import Damaged, InputError
+from scaling.devices.mesh import Abstract
 from scaling.inference.text import Vocabulary
-from scaling.mesh import Abstract
 from scaling.model import Params
-from scaling.records import VERSION, Record, RunFolder
-from scaling.settings import digest_of, validate
-
-log = logging.getLogger(__name__)
-TUNING = "finetune.json"  # in a fine-tune's folder, what run.json is in a run's
+from scaling.runs.records import Record
 
 
 @dataclass(frozen=True)
@@ -28,89 +20,3 @@ class StoredModel:
     step: int | None = None
     optimizer: str | None = None  # that pretrained it, if it is a run of ours
     declared: dict[str, Record] = field(default_factory=dict)  # by file: a published model's settings, for its export
-
-
-def kept_steps(run: RunFolder) -> dict[int, str]:
-    """The name of the checkpoint at each step."""
-    from scaling import checkpoint
-
-    if not (steps := dict(hosts.from_leader(lambda: checkpoint.saved(run)))):
-        raise InputError(f"{run.path} has no checkpoint yet")
-    return steps
-
-
-def _weights(
-    run: RunFolder, name: str, description: Record, vocabulary: Vocabulary
-) -> tuple[str, Callable[[Abstract], Params]]:
-    """A checkpoint's digest, and its reader."""
-    from scaling import checkpoint
-
-    def read(like: Abstract) -> Params:
-        try:
-            return checkpoint.restore(run, name, {"params": like})["params"]
-        except Exception as error:  # Orbax and TensorStore have no error class for damage
-            raise InputError(
-                f"the checkpoint {name} of {run.path} does not open ({error!s:.300}). {run.start_again}"
-            ) from error
-
-    checksums = storage.read_json(run.file("checkpoints", f"{name}.json"))
-    return digest_of([description, vocabulary.tokenizer.digest, checksums]), read
-
-
-def open_run(run: RunFolder, step: int | None) -> StoredModel:
-    spec, steps, description = run.spec(), kept_steps(run), run.description() or {}
-    if step is None:
-        if (result := run.result()) and result["status"] != "done":
-            raise InputError(f"{run.path} {result['status']}; name a step to open it anyway: {list(steps)}")
-        step = spec.schedule.steps if result else max(steps)
-        if step < spec.schedule.steps:
-            log.warning("%s is not finished: this is step %d of %d.", run.path, step, spec.schedule.steps)
-    if step not in steps:
-        raise InputError(f"{run.path} has no checkpoint at step {step}; it has {', '.join(map(str, steps))}")
-    code, name = provenance.code_digests(), steps[step]
-    if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
-        log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
-    vocabulary = Vocabulary.of_run(saved_tokenizer(run.path))
-    if vocabulary.tokenizer.vocab != spec.model.vocab:
-        raise Damaged(f"the tokenizer in {run.path} is not the run's own. Restore it from its study's tokens folder.")
-    return StoredModel(
-        spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step, spec.optimizer.name
-    )
-
-
-def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary, declared: dict[str, Record]) -> Record:
-    """What `open_tuned` needs besides the tokenizer's file and the weights."""
-    tokenizer = vocabulary.tokenizer
-    return {
-        "name": name,
-        "config": config.model_dump(mode="json"),
-        "tokenizer": {"file": tokenizer.file_name, "special_as_text": tokenizer.special_as_text},
-        "vocabulary": {"start": vocabulary.start, "ends": list(vocabulary.ends), "opening": list(vocabulary.opening)},
-        "answers_apart": vocabulary.answers_apart,
-        "declared": declared,
-    }
-
-
-def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
-    """The model of a fine-tune's folder: that of its selected trial, unless one is named."""
-    if not storage.exists(folder.file(TUNING)):
-        raise InputError(f"{folder.path} is not a fine-tune's folder: it has no {TUNING}")
-    description = storage.read_versioned(folder.file(TUNING), VERSION, ("model", "task"), folder.start_again)
-    if trial is None:
-        if (result := folder.result()) is None:
-            raise InputError(f"the fine-tune in {folder.path} is not finished; run its command again")
-        if result["status"] != "done":
-            raise InputError(f"the fine-tune in {folder.path} {result['status']}: {result['reason']}")
-        trial = result["trial"]
-    model, run = description["model"], RunFolder(folder.file("trials", str(trial)))
-    path, special = folder.file(model["tokenizer"]["file"]), model["vocabulary"]
-    if storage.sha256(path) != description["digests"]["tokenizer"]:
-        raise InputError(f"{path} is not the tokenizer that the model was tuned with")
-    tokenizer, apart = (
-        saved_tokenizer(folder.path, model["tokenizer"]["special_as_text"]),
-        model.get("answers_apart", False),
-    )
-    vocabulary = Vocabulary(tokenizer, special["start"], tuple(special["ends"]), tuple(special["opening"]), apart)
-    config, (_, name) = validate(ModelConfig, model["config"], folder.file(TUNING)), max(kept_steps(run).items())
-    weights = _weights(run, name, description, vocabulary)
-    return StoredModel(model["name"], config, vocabulary, *weights, declared=model.get("declared", {}))

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
+from scaling.io.numbers import fold, number
 from scaling.laws import selection
 from scaling.laws.forecast import LEVEL, student
 from scaling.laws.frontier import Frontier, frontier, with_cells
-from scaling.laws.runs import Reading, Runs, Source, read_runs
-from scaling.units import fold, number
+from scaling.laws.reading import Reading, Runs, Source, read_runs
 
 MAX_VARIANTS = 200
 _FLOOR = 0.6  # of the best loss. Above such a floor, loss is nearly a power of compute, and so easy to interpolate

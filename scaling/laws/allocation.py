@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from scaling.devices.chips import CHIPS
 from scaling.errors import InputError
-from scaling.hardware import CHIPS
-from scaling.laws.forecast import Model, Z, interval
+from scaling.io.numbers import format_count, number
+from scaling.laws.forecast import FittedLaw, Z, interval
 from scaling.laws.forms import SIZE_DRIFT, Array
-from scaling.units import format_count, number
 
 Range = tuple[float, float]
 
@@ -68,8 +68,8 @@ class FlopCount:
 
 
 @dataclass(frozen=True, eq=False)
-class Planner:
-    model: Model  # of loss by parameters and tokens
+class Allocator:
+    model: FittedLaw  # of loss by parameters and tokens
     count: FlopCount
     loss_is_nats: bool = True
     served: float = 0.0

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from scaling.errors import InputError
+from scaling.io.numbers import fold
+from scaling.io.tables import Table
 from scaling.laws.losses import held_out_measure
-from scaling.tables import Table
-from scaling.units import fold
 
 # Names without spaces or punctuation. An earlier group wins; two columns from one group are ambiguous.
 # Single letters come last, since `d` and `L` are as often the width and the depth.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
-from scaling.tables import Table
+from scaling.io.tables import Table
 
 log = logging.getLogger(__name__)
 

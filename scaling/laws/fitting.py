@@ -11,10 +11,10 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws import forecast
-from scaling.laws.allocation import Allocation, FlopCount, Planner, perplexities
-from scaling.laws.forecast import Backtest, Candidate, Model
+from scaling.laws.allocation import Allocation, Allocator, FlopCount, perplexities
+from scaling.laws.forecast import Backtest, Candidate, FittedLaw
 from scaling.laws.forms import LAWS, Law, Objective, Weights
-from scaling.laws.runs import Reading, Runs, Source, read_queries, read_runs
+from scaling.laws.reading import Reading, Runs, Source, read_queries, read_runs
 from scaling.laws.selection import check_count
 from scaling.laws.support import objection
 
@@ -24,14 +24,14 @@ MAX_SAMPLES = 100_000
 @dataclass(frozen=True, eq=False)
 class Fit:
     law: str
-    models: tuple[Model, ...]  # the law's, then its companion's
+    models: tuple[FittedLaw, ...]  # the law's, then its companion's
     candidates: list[Candidate]  # what was compared, if no law was named
     table: Runs
     reading: Reading
     left_out: pd.DataFrame  # row, run, reason
 
     @property
-    def model(self) -> Model:
+    def model(self) -> FittedLaw:
         return self.models[0]
 
     @property
@@ -110,12 +110,12 @@ class Fit:
         """The power of compute by which the best size grows across the table, and the ends of its interval."""
         if not self.can_plan:
             return None
-        planner, points = Planner(self.model, self._flop_count), np.vstack([self.model.plausible, self.model.draws])
+        planner, points = Allocator(self.model, self._flop_count), np.vstack([self.model.plausible, self.model.draws])
         least, most = self.points["flops"].min(), self.points["flops"].max()
         slopes = np.log(planner.best_params(points, most) / planner.best_params(points, least)) / np.log(most / least)
         return float(slopes[0]), *forecast.interval_with(*np.split(slopes, [len(self.model.plausible)]))
 
-    def _planner(self, served: float, unique_tokens: float | None) -> Planner:
+    def _planner(self, served: float, unique_tokens: float | None) -> Allocator:
         if not self.can_plan:
             raise InputError(
                 f"--law {self.law} does not give loss by both size and tokens; leave --law out to size a run"
@@ -130,7 +130,7 @@ class Fit:
                     f"the {name} are too small to be plain counts ({self.points[name].median():g}), so FLOPs cannot "
                     f"be worked out. Write the unit in the header, as in '{name} (M)'"
                 )
-        return Planner(self.model, self._flop_count, self.table.loss_is_nats, served, unique_tokens or np.inf)
+        return Allocator(self.model, self._flop_count, self.table.loss_is_nats, served, unique_tokens or np.inf)
 
     def for_budget(self, flops: float, *, served: float = 0, unique_tokens: float | None = None) -> Allocation:
         """The run with the lowest loss for these FLOPs, which also pay for serving `served` tokens."""
@@ -229,7 +229,7 @@ def _laws(law: str | None, objective: str | None, weights: str | None) -> dict[s
     return {name: replace(LAWS[name], **changes) for name in ([law] if law else chain(*forecast.CANDIDATES.values()))}
 
 
-def _check_trend(model: Model) -> None:
+def _check_trend(model: FittedLaw) -> None:
     if model.law.target in ("loss", "error"):
         observed = np.log(model.problem.runs[model.law.target].to_numpy())
         if np.median(np.abs(model.errors[0])) >= 0.7 * np.abs(observed - np.median(observed)).mean():

@@ -109,7 +109,7 @@ def _lean_to_usual_floor(problem: Problem, point: Array, weights: Array) -> Arra
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class FittedLaw:
     problem: Problem
     weights: Array  # a row for the whole fit, then one for each backtest
     worth: Array  # how much each run counts when a backtest forecasts it
@@ -276,10 +276,10 @@ def interval_with(values: Array, draws: Array) -> tuple[float, float]:
     return min(low, float(values.min())), max(high, float(values.max()))
 
 
-def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> Model:
+def fit_law(law: Law, runs: pd.DataFrame, samples: int, seed: int) -> FittedLaw:
     folds = _folds(law, runs)
     weights = frontier_weights(runs, folds) if law.weights == "frontier" else folds.astype(float)
-    return Model(Problem(law, runs), weights, weights[0], samples, seed)
+    return FittedLaw(Problem(law, runs), weights, weights[0], samples, seed)
 
 
 @dataclass(frozen=True)
@@ -292,7 +292,7 @@ class Candidate:
 
 def choose(
     laws: Mapping[str, Law], weightings: Sequence[Weights], runs: pd.DataFrame, samples: int, seed: int
-) -> tuple[str, Model, list[Candidate]]:
+) -> tuple[str, FittedLaw, list[Candidate]]:
     """The law and weights with the best backtests, among those that the runs do not rule out.
 
     Backtests alone favour a law that is too simple, since they see fewer runs than the real fit does.
@@ -304,7 +304,7 @@ def choose(
     models = {}
     for weighting in weightings:
         problems = [Problem(replace(laws[name], weights=weighting), runs) for name in names]
-        nested = [Model(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
+        nested = [FittedLaw(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
         for name, model in zip(names, nested, strict=True):
             ruled_out = bool(_deviance(model.weights[0], model.mean_error, nested[-1].mean_error) > _CHI_SQUARE_95)
             models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model

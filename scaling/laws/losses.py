@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
-from scaling.tables import Table
-from scaling.units import fold
+from scaling.io.numbers import fold
+from scaling.io.tables import Table
 
 _MEASURES = {"loss": "loss", "nll": "loss", "perplexity": "perplexity", "ppl": "perplexity", "bpb": "bits_per_byte"}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev", "heldout"}

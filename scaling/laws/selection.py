@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
-from scaling.units import format_count, number
+from scaling.io.numbers import format_count, number
 
 Selected = tuple[pd.DataFrame, pd.Series]
 Rule = Callable[[pd.DataFrame], Selected]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from scaling.io.numbers import format_count, number
 from scaling.laws.ablation import Ablation, Effect, Estimate
 from scaling.laws.allocation import Allocation
 from scaling.laws.fitting import Fit, describe_left_out
-from scaling.units import format_count, number
 
 COUNT_NAMES = {
     "total": "parameters",

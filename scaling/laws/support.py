@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from scaling.io.numbers import format_count, number
 from scaling.laws.forms import Law
 from scaling.laws.selection import FRESH_EPOCHS, clusters
-from scaling.units import format_count, number
 
 _NOUNS = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs", "loss": "loss"}
 _ALONE = {"params": "kaplan-d", "tokens": "kaplan-n"}

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from scaling.backend import Backend
-from scaling.mesh import per_shard
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import per_shard
 from scaling.model.packing import Packing
 
 Queries = Float[Array, "batch time heads head_dim"]

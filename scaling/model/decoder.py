@@ -11,9 +11,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from scaling.backend import Backend
 from scaling.config import ModelConfig
-from scaling.mesh import Axes, constrain, ways
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import Axes, constrain, ways
 from scaling.model.attention import Cache, Past, cached_attention, causal_attention, rotate
 from scaling.model.packing import Dropout, Packing, drop
 

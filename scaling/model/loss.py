@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from scaling.accounting import loss_rows
-from scaling.backend import Backend
 from scaling.config import UNSCORED
-from scaling.mesh import constrain, ways
+from scaling.devices.backend import Backend
+from scaling.devices.chips import loss_rows
+from scaling.devices.mesh import constrain, ways
 
 Hidden = Float[Array, "batch time width"]
 Head = Float[Array, "vocab width"]

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
+from scaling.io.numbers import number
 from scaling.laws import LAWS, Fit, fit, selection
 from scaling.laws.allocation import perplexities
-from scaling.laws.forecast import Model
+from scaling.laws.forecast import FittedLaw
 from scaling.laws.summary import COUNT_NAMES
 from scaling.report.plot import FAINT, LAW_COLOUR, MARK_COLOUR, Plot, tick_text
-from scaling.report.sweep import varies
-from scaling.units import number
+from scaling.report.study_table import varies
 
 _REACH = 100  # the frontier is drawn to this many times the largest run
 
@@ -163,7 +163,7 @@ def law(fitted: Fit, scales: Scales, reach: float = 10) -> Plot | None:
     return plot
 
 
-def _draw_law(plot: Plot, model: Model, scales: Scales, reach: float) -> None:
+def _draw_law(plot: Plot, model: FittedLaw, scales: Scales, reach: float) -> None:
     points, target, (*others, column) = model.problem.runs, model.law.target, model.law.inputs
     axes = plot.panel(scales.label(column), scales.label(target))
     low, high = points[column].min(), points[column].max()

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
+from scaling.io.numbers import format_count, number
 from scaling.laws import Ablation, Allocation, Fit, compare, fit, summary
 from scaling.laws.selection import FRESH_EPOCHS
 from scaling.report.scores import Scores
-from scaling.report.sweep import Sweep, varies
-from scaling.units import format_count, number
+from scaling.report.study_table import StudyTable, varies
 
 FITS_VERSION = 1
 _NEXT_STEPS = (10, 100, 1000)  # budgets to recommend a run for, in multiples of the largest run
@@ -102,7 +102,7 @@ def _fit_laws(findings: Findings, runs: pd.DataFrame) -> None:
     findings.recommend()
 
 
-def _describe_repeats(sweep: Sweep) -> list[str]:
+def _describe_repeats(sweep: StudyTable) -> list[str]:
     runs = sweep.repeats()
     if runs.empty:
         return []
@@ -128,7 +128,7 @@ def _describe_forecasts(runs: pd.DataFrame) -> list[str]:
     ]
 
 
-def of_sweep(sweep: Sweep) -> Findings:
+def of_sweep(sweep: StudyTable) -> Findings:
     findings = Findings()
     if len(sweep.variants) > 1:
         try:

@@ -8,21 +8,21 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from scaling import storage
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.io.numbers import format_count, number
+from scaling.io.outputs import Outputs
+from scaling.io.settings import digest_of
+from scaling.io.tables import csv_bytes
 from scaling.laws import Ablation, Allocation, Fit, summary
-from scaling.laws.runs import Reading, Source, read_runs
+from scaling.laws.reading import Reading, Source, read_runs
 from scaling.laws.selection import is_isoflop_sweep
-from scaling.outputs import Outputs
-from scaling.provenance import describe_software, software
 from scaling.report import figures, score_figures, sweep_figures
 from scaling.report.findings import FITS_VERSION, Findings, of_sweep
 from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
-from scaling.report.sweep import Sweep
-from scaling.settings import digest_of
-from scaling.tables import csv_bytes
-from scaling.units import format_count, number
+from scaling.report.study_table import StudyTable
+from scaling.runs.provenance import describe_software, software
 
 FIGURES = (  # in the page's order
     *("tuning", "multipliers", "effects", "axes", "repeats"),
@@ -53,7 +53,7 @@ def write_report(
     `tasks` is tasks.csv, and `positions` each model's loss along the context. `rules` is the answer of a tuning study,
     whose runs are mistuned on purpose, and so get no law. `warnings` come before all else.
     """
-    sweep = Sweep(runs)
+    sweep = StudyTable(runs)
     findings = of_sweep(sweep) if len(runs) and rules is None else Findings(rules=rules)
     findings.warnings = list(warnings)
     sizes = dict(zip(runs["run"], runs["params"], strict=True)) if len(runs) else {}
@@ -73,7 +73,7 @@ def write_report(
     return findings.to_text()
 
 
-def _scores_of(sweep: Sweep, tasks: pd.DataFrame) -> Scores:
+def _scores_of(sweep: StudyTable, tasks: pd.DataFrame) -> Scores:
     """The study's runs get their compute and a loss that compares. Only the baseline's lie on the ladder."""
     scores = read_scores(tasks)
     if sweep.runs.empty:
@@ -93,7 +93,7 @@ def _of_ablation(ablation: Ablation | None) -> list[Plot | None]:
     return [sweep_figures.multipliers(ablation), sweep_figures.effects(ablation)] if ablation else []
 
 
-def _of_sweep(sweep: Sweep, findings: Findings) -> list[Plot | None]:
+def _of_sweep(sweep: StudyTable, findings: Findings) -> list[Plot | None]:
     baseline = sweep.baseline
     plots = [sweep_figures.perplexity(sweep), sweep_figures.axes_of(sweep), sweep_figures.repeats(baseline)]
     with contextlib.suppress(InputError):  # the refusal of the law already names the fault

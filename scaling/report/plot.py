@@ -21,8 +21,8 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from scaling.tables import csv_bytes
-from scaling.units import format_count, number
+from scaling.io.numbers import format_count, number
+from scaling.io.tables import csv_bytes
 
 LAW_COLOUR, MARK_COLOUR, FAINT = "#1f5fa8", "#c8401e", "0.68"
 MAX_NAMED = 8  # more series than this get a scale of colours in place of a legend

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from scaling import storage
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.io.numbers import fold, format_count
+from scaling.io.tables import read_table
 from scaling.laws import Fit, fit, selection
 from scaling.laws.columns import is_known
-from scaling.laws.runs import Reading, read_runs
+from scaling.laws.reading import Reading, read_runs
 from scaling.report import figures, score_figures
 from scaling.report.findings import Findings
 from scaling.report.page import write_page
 from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
-from scaling.tables import read_table
-from scaling.units import fold, format_count
 
 HOST = "https://raw.githubusercontent.com"
 _MAX_DOWNLOAD = 16 * 2**20

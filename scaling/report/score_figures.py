@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from scaling.io.numbers import fold, format_count
 from scaling.report.figures import Scales
 from scaling.report.plot import LAW_COLOUR, MARK_COLOUR, MAX_NAMED, Plot, look, plain
 from scaling.report.scores import COMPANIONS, SETTINGS, Scores, lower_is_better
-from scaling.units import fold, format_count
 
 _COLOURS = dict(zip(SETTINGS, (LAW_COLOUR, "#8a5fb8", "#1b8a5a", MARK_COLOUR), strict=True))
 _MARKS = "Ds^vP<>*"

@@ -10,15 +10,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from scaling.caveats import describe_caveats, happened
 from scaling.errors import InputError
+from scaling.evaluate.caveats import describe_caveats, happened
+from scaling.io.numbers import fold, format_count, number
+from scaling.io.tables import SUMMARIES, Table, is_missing, read_table
 from scaling.laws import columns
 from scaling.laws.forecast import Z
-from scaling.laws.runs import Source
+from scaling.laws.reading import Source
 from scaling.laws.selection import clusters
 from scaling.report.item_sets import by_item_set
-from scaling.tables import SUMMARIES, Table, is_missing, read_table
-from scaling.units import fold, format_count, number
 
 SETTINGS = ("zero-shot", "one-shot", "few-shot", "fine-tuned")
 COMPANIONS = ("choice_prob", "logprob", "perplexity", "ppl")  # continuous, the most telling first

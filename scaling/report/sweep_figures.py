@@ -4,17 +4,17 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from scaling.io.numbers import format_count
 from scaling.laws import Ablation
 from scaling.laws.selection import clusters
 from scaling.report.figures import Scales
 from scaling.report.plot import FAINT, MARK_COLOUR, MAX_NAMED, Plot, look, plain, tick_text
-from scaling.report.sweep import Sweep, varies
-from scaling.units import format_count
+from scaling.report.study_table import StudyTable, varies
 
 _KNOBS = {"train.rate_scale": "learning_rate", "train.batch_scale": "batch_tokens"}
 
 
-def perplexity(sweep: Sweep) -> Plot | None:
+def perplexity(sweep: StudyTable) -> Plot | None:
     runs, scales = sweep.freshest(), Scales(loss_is_nats=sweep.loss_is_nats, perplexity=sweep.loss_is_nats)
     columns = [name for name in ("params", "tokens", "flops") if varies(runs[name])]
     if not columns:
@@ -92,7 +92,7 @@ def effects(ablation: Ablation) -> Plot | None:
     return plot
 
 
-def axes_of(sweep: Sweep) -> Plot | None:
+def axes_of(sweep: StudyTable) -> Plot | None:
     """Loss against each numeric axis, with the others as in the baseline."""
     means, slices = sweep.means, {}
     for name in sweep.axes:
@@ -129,7 +129,7 @@ def axes_of(sweep: Sweep) -> Plot | None:
     return plot
 
 
-def repeats(sweep: Sweep) -> Plot | None:
+def repeats(sweep: StudyTable) -> Plot | None:
     runs = sweep.repeats()
     if runs.empty:
         return None
@@ -145,7 +145,7 @@ def repeats(sweep: Sweep) -> Plot | None:
     return plot
 
 
-def tuning(sweep: Sweep) -> Plot | None:
+def tuning(sweep: StudyTable) -> Plot | None:
     runs = sweep.means
     if runs.empty:
         return None

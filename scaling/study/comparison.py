@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from scaling import storage
 from scaling.config import Precision
 from scaling.errors import InputError
 from scaling.evaluate import Protocol, Task, load_task
 from scaling.evaluate.task import built_in_tasks
-from scaling.settings import AnyCase, Count, OneOrMany, Settings, Whole, digest_of, validate
-from scaling.tune.settings import Finetuning
+from scaling.finetuning.options import Finetuning
+from scaling.io import storage
+from scaling.io.settings import AnyCase, Count, OneOrMany, Settings, Whole, digest_of, validate
 
 MAX_UNITS = 100_000
 CONTINUATION = Task(  # made from the study's own held-out text
@@ -58,7 +58,7 @@ class Published(Settings):
         return {"model": value}
 
 
-class Unit(Settings):
+class ScoreJob(Settings):
     """Its model is a published one, or whichever of the `candidates`, runs of the study, has the lowest loss."""
 
     published: Published | None = None
@@ -130,7 +130,7 @@ class Comparison(Protocol):
         choices = [choice for choice in self.tasks if choice.task.lower() == CONTINUATION.name]
         return max((count for choice in choices for count in choice.shots or self.shots), default=0)
 
-    def units(self, base: str, groups: Sequence[Sequence[str]], generated: str | None) -> list[Unit]:
+    def units(self, base: str, groups: Sequence[Sequence[str]], generated: str | None) -> list[ScoreJob]:
         """`groups` are the study's runs, by budget or size. `generated` is the folder of the `continuation` task."""
         groups = groups if self.runs == "best" else [[run] for group in groups for run in group]
         models: list[Mapping[str, Any]] = [{"candidates": tuple(group)} for group in groups]
@@ -143,5 +143,5 @@ class Comparison(Protocol):
         names = [each[0]["task"].name for each in work], [published.model for published in self.models]
         if any(len(set(listed)) < len(listed) for listed in names):
             raise InputError("compare: name each task and each model once")
-        units = [Unit(**model, **each) for model in models for of_task in work for each in of_task]
+        units = [ScoreJob(**model, **each) for model in models for of_task in work for each in of_task]
         return list({unit.id: unit for unit in units}.values())

@@ -1,19 +1,14 @@
 """A study's corpora and their token stores: finding them where they have moved, and knowing when a store is stale."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from scaling import storage
 from scaling.config import DataConfig
-from scaling.data.held_out import leaked_share
 from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
-from scaling.errors import InputError
+from scaling.io import storage
 from scaling.study.folder import StudyFolder
 from scaling.study.plan import Planner
-
-NOTABLE_LEAK = 0.01  # of the validation text. Nearly every corpus shares a little boilerplate with it
 
 
 def _without_paths(data: DataConfig) -> dict[str, Any]:
@@ -57,20 +52,3 @@ def find_corpora(planners: Sequence[Planner], base: str, folder: StudyFolder) ->
         return Preparation(data, base, folder.path)
 
     return {key: find(data) for key, data in named.items()}
-
-
-def describe_leak(store: TokenStore) -> str | None:
-    """For a store that was made before validation passages were kept out of training."""
-    shares = {name: leaked_share(store, name) for name in store.validation}
-    if leaks := [
-        f"{share:.0%} of the validation set {name!r}" for name, share in shares.items() if share >= NOTABLE_LEAK
-    ]:
-        return f"{' and '.join(leaks)} is in the training text too, so the losses on it are too low"
-    return None
-
-
-def describe_leaks(stores: Iterable[TokenStore]) -> Iterator[str]:
-    for store in stores:
-        with contextlib.suppress(InputError):  # a fit needs no shards, which may have been removed to save room
-            if leak := describe_leak(store):
-                yield f"In these tokens from an earlier release, {leak}. `--stale redo` trains again without that text."

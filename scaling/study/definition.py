@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 
-from scaling import provenance, storage
 from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Seed, Source
-from scaling.recipe import Recipe, Tunable
-from scaling.settings import AnyCase, Count, OneOrMany, Positive, Settings, Whole, read_yaml, validate, with_value
-from scaling.shapes import PRESETS, PUBLISHED, published_shape
+from scaling.io import storage
+from scaling.io.settings import AnyCase, Count, OneOrMany, Positive, Settings, Whole, read_yaml, validate, with_value
+from scaling.io.shipped import find_file
+from scaling.spec.recipe import Recipe, Tunable
+from scaling.spec.shapes import PRESETS, PUBLISHED, published_shape
 from scaling.study.comparison import Comparison
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def load_study(
     study: storage.PathLike, corpus: Sequence[storage.PathLike] = (), settings: Mapping[str, Any] | None = None
 ) -> tuple[Study, str]:
     """Gives the study, and the folder that its relative paths start from. Those in `corpus` start from here."""
-    path = provenance.find_file(str(study), "experiments")
+    path = find_file(str(study), "experiments")
     document = read_yaml(path)
     if corpus:
         sources = [{"path": STDLIB if source == STDLIB else storage.absolute(source)} for source in corpus]

@@ -6,22 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scaling import storage
-from scaling.config import DataConfig, RunSpec
+from scaling.config import RunSpec
 from scaling.errors import InputError
-from scaling.records import Record, RunFolder
-from scaling.settings import digest_of, validate
-from scaling.study.comparison import Unit
-from scaling.study.plan import PlannedRun
+from scaling.io import storage
+from scaling.io.settings import digest_of, validate
+from scaling.runs.planned import PlannedRun
+from scaling.runs.pretrained import STUDY_RECORD, StudyRuns
+from scaling.runs.records import Record, RunFolder
+from scaling.study.comparison import ScoreJob
 
 VERSION = 1
-_RECORD, UNIT_RECORD = "study.json", "unit.json"
+UNIT_RECORD = "unit.json"
 
 
 class Plan(NamedTuple):
     title: str
     runs: Sequence[PlannedRun]
-    units: Sequence[Unit] = ()
+    units: Sequence[ScoreJob] = ()
     tuned: tuple[str, ...] = ()  # the settings that a tuning study fits rules for
 
     @property
@@ -30,32 +31,12 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StudyFolder:
-    path: str
-
-    def file(self, *names: str) -> str:
-        return storage.join(self.path, *names)
-
-    def run(self, run_id: str) -> RunFolder:
-        return RunFolder(self.file("runs", run_id))
-
-    def tokens(self, data: DataConfig) -> str:
-        return self.file("tokens", data.digest()[:12])
-
-    def stored_tokens(self, data: DataConfig) -> list[int] | None:
-        """The size of each training pool, once the corpus is prepared."""
-        from scaling.data.store import TokenStore
-
-        return TokenStore.open(self.tokens(data)).train_tokens if TokenStore.exists(self.tokens(data)) else None
-
+class StudyFolder(StudyRuns):
     def unit(self, unit_id: str) -> RunFolder:
         return RunFolder(self.file("scores", unit_id))
 
     def tuned(self, unit_id: str) -> RunFolder:
         return RunFolder(self.file("scores", unit_id, "model"))
-
-    def is_study(self) -> bool:
-        return storage.exists(self.file(_RECORD))
 
     def started_units(self) -> list[str]:
         return [name for name in storage.names_in(self.file("scores")) if re.fullmatch("[0-9a-f]{12}", name)]
@@ -78,18 +59,9 @@ class StudyFolder:
 
     def read(self) -> Plan:
         """The study that was last started here."""
-        if not self.is_study():
-            raise InputError(f"{self.path} is not a study's output folder: it has no {_RECORD}")
-        remedy = "Remove it, and run the study's `scaling sweep` again, which keeps the finished runs."
-        record = storage.read_versioned(path := self.file(_RECORD), VERSION, ("title", "runs"), remedy)
-        runs = [
-            PlannedRun(
-                validate(RunSpec, run["spec"], path), run["budget"], run.get("labels", {}), run.get("branched", False)
-            )
-            for run in record["runs"]
-        ]
-        units = [validate(Unit, unit, path) for unit in record.get("units", ())]
-        return Plan(record["title"], runs, units, tuple(record.get("tuned", ())))
+        record, path = self.record(), self.file(STUDY_RECORD)
+        units = [validate(ScoreJob, unit, path) for unit in record.get("units", ())]
+        return Plan(record["title"], self.planned(record), units, tuple(record.get("tuned", ())))
 
     def check(self, plan: Plan) -> None:
         """Refuses a folder that holds anything but this study."""
@@ -126,21 +98,15 @@ class StudyFolder:
         ]
         units = [unit.model_dump(mode="json", exclude_defaults=True) for unit in plan.units]
         record = {"version": VERSION, "title": plan.title, "runs": runs, "units": units, "tuned": plan.tuned}
-        storage.write_json(self.file(_RECORD), record)
+        storage.write_json(self.file(STUDY_RECORD), record)
 
-    def is_ready(self, unit: Unit) -> bool:
+    def is_ready(self, unit: ScoreJob) -> bool:
         return all(self.run(run).has_ended() for run in unit.candidates)
 
-    def best_run(self, unit: Unit) -> str | None:
+    def best_run(self, unit: ScoreJob) -> str | None:
         """The candidate with the lowest held-out loss. None if they all diverged."""
         losses = {run: self.loss(run) for run in unit.candidates}
         return min((run for run in losses if losses[run] < math.inf), key=losses.__getitem__, default=None)
-
-    def loss(self, run_id: str) -> float:
-        """Infinite unless the run is done."""
-        run = self.run(run_id)
-        sets = (run.result() or {}).get("validation")
-        return sets[run.spec().data.main_validation]["loss"] if sets else math.inf
 
 
 def _differences(before: RunSpec, after: RunSpec) -> list[str]:

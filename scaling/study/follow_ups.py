@@ -9,15 +9,16 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from scaling import storage
-from scaling.accounting import count_parameters, flops_per_token
 from scaling.config import ModelConfig
 from scaling.errors import InputError
-from scaling.records import Record
-from scaling.settings import digest_of, validate
+from scaling.io import storage
+from scaling.io.settings import digest_of, validate
+from scaling.runs.planned import PlannedRun
+from scaling.runs.records import Record
+from scaling.spec.counts import count_parameters, flops_per_token
 from scaling.study.definition import ModelChoice
 from scaling.study.folder import StudyFolder
-from scaling.study.plan import FEWEST_STEPS, PlannedRun, Planner
+from scaling.study.plan import FEWEST_STEPS, Planner
 from scaling.study.repeats import Pools, too_long
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def _forecast(planner: Planner, runs: Sequence[PlannedRun], folder: StudyFolder,
     import pandas as pd
 
     from scaling.laws import fit
-    from scaling.study.table import run_table
+    from scaling.runs.table import run_table
 
     law = fit(run_table(folder, runs), params="total")
     model = planner.model(ModelChoice(params=round(law.for_budget(budget).params)))

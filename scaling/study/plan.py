@@ -1,101 +1,27 @@
 """From a study to its runs. This reads no corpus and needs no network."""
 
-import collections
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import pydantic
 
-from scaling import storage
-from scaling.accounting import count_parameters, flops_per_token
 from scaling.config import DataConfig, ModelConfig, RunSpec
 from scaling.errors import InputError
-from scaling.recipe import Recipe, Rule, Tunable, choose_batch, choose_optimizer, choose_schedule
-from scaling.settings import read_yaml, validate
-from scaling.shapes import PRESETS, build_model, model_of_size
+from scaling.io import storage
+from scaling.io.numbers import format_count
+from scaling.io.settings import read_yaml, validate
+from scaling.runs.planned import Labels, PlannedRun, distinct
+from scaling.spec.counts import count_parameters, flops_per_token
+from scaling.spec.recipe import Recipe, Rule, Tunable, choose_batch, choose_optimizer, choose_schedule
+from scaling.spec.shapes import PRESETS, build_model, model_of_size
 from scaling.study.definition import ModelChoice, Study
-from scaling.study.variants import Labels, unfold
-from scaling.units import format_count
+from scaling.study.variants import unfold
 
 FEWEST_STEPS = 25  # so that whole steps come within 2% of a budget
 RULES = "rules.yaml"
-
-
-@dataclass(frozen=True)
-class PlannedRun:
-    spec: RunSpec
-    budget: float | None = None
-    labels: Labels = field(default_factory=dict)
-    branched: bool = False
-    max_epochs: float = 1.0
-    declared_tokens: Sequence[int] | None = None
-
-    @functools.cached_property
-    def id(self) -> str:
-        return self.spec.id
-
-    @functools.cached_property
-    def trunk(self) -> str | None:
-        return self.spec.trunk if self.branched else None
-
-    @property
-    def params(self) -> int:
-        return count_parameters(self.spec.model).total
-
-    @property
-    def flops(self) -> float:
-        return flops_per_token(self.spec.model) * self.spec.tokens
-
-    def labelled(self, **labels: Any) -> "PlannedRun":
-        return replace(self, labels=self.labels | labels)
-
-    def passes(self, pool_tokens: Sequence[int]) -> float:
-        """Over the source that is repeated most, of the tokens that the run takes to be fresh."""
-        fresh, shares = min(self.spec.tokens, self.spec.unique_tokens or math.inf), self.spec.data.shares or [1.0]
-        return max(fresh * share / tokens for share, tokens in zip(shares, pool_tokens, strict=True))
-
-    def row(self, pool_tokens: Sequence[int] | None) -> dict[str, Any]:
-        """All that is known of the run before it is trained."""
-        spec, counts = self.spec, count_parameters(self.spec.model)
-        fresh = min(spec.tokens, spec.unique_tokens or spec.tokens)
-        shares = zip(spec.data.shares or [1.0], pool_tokens or [], strict=False)
-        return {
-            "budget": self.budget,
-            "params": counts.total,
-            "params_nonembed": counts.nonembed,
-            "params_with_head": counts.with_head,
-            "tokens": spec.tokens,
-            "flops": self.flops,
-            "flops_6nd": 6.0 * counts.total * spec.tokens,
-            "unique_tokens": round(sum(min(fresh * share, size) for share, size in shares)) or None,
-            "epochs": max(self.passes(pool_tokens), fresh < spec.tokens) * spec.tokens / fresh if pool_tokens else None,
-            "layers": spec.model.layers,
-            "width": spec.model.width,
-            "batch_tokens": spec.batch_tokens,
-            "learning_rate": spec.optimizer.rate,
-            "steps": spec.schedule.steps,
-            "seed": spec.seed,
-            **self.labels,
-            **({"trunk": self.trunk} if self.branched else {}),
-        }
-
-
-def trained_tokens(runs: Sequence[PlannedRun]) -> dict[str, int]:
-    """For each run, the tokens that it does not take over from a shorter one on its trunk."""
-    reached: dict[str, int] = collections.defaultdict(int)
-    tokens = {}
-    for run in sorted(distinct(runs), key=lambda run: (run.spec.fork_step, run.spec.schedule.steps)):
-        tokens[run.id] = run.spec.tokens - reached[run.trunk or run.id] * run.spec.batch_tokens
-        reached[run.trunk or run.id] = run.spec.fork_step
-    return tokens
-
-
-def distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """Two variants may share a run, which has a row for each but is trained once."""
-    return list({run.id: run for run in runs}.values())
 
 
 class _Rules(pydantic.RootModel[dict[Tunable, Rule]]):

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from scaling.errors import InputError
+from scaling.io.numbers import format_count, number
+from scaling.runs.planned import PlannedRun
 from scaling.study.definition import Study
-from scaling.study.plan import PlannedRun, plan_runs
-from scaling.units import format_count, number
+from scaling.study.plan import plan_runs
 
 Pools = Mapping[str, Sequence[int]]  # the size of each training pool, by the digest of the data's settings
 

@@ -4,20 +4,21 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from scaling import storage, tables
-from scaling.caveats import describe_caveats, happened
-from scaling.outputs import Outputs
-from scaling.provenance import describe_software
-from scaling.records import Record
+from scaling.data.held_out import describe_leaks
+from scaling.evaluate.caveats import describe_caveats, happened
+from scaling.io import storage, tables
+from scaling.io.outputs import Outputs
+from scaling.io.settings import digest_of
 from scaling.report import write_report
-from scaling.settings import digest_of
-from scaling.study.corpora import describe_leaks, differ_in_validation
+from scaling.runs.provenance import describe_software
+from scaling.runs.records import Record
+from scaling.runs.table import run_table, stores_of, tokenizer_table
+from scaling.study.corpora import differ_in_validation
 from scaling.study.folder import Plan, StudyFolder
+from scaling.study.hyperparameters import fit_rules
 from scaling.study.plan import RULES
-from scaling.study.scores import all_scores, record_old_table, write_table
+from scaling.study.score_table import all_scores, record_old_table, write_table
 from scaling.study.staleness import some
-from scaling.study.table import run_table, stores_of, tokenizer_table
-from scaling.study.tuning import fit_rules
 
 
 def _distinct(values: Iterable[str]) -> str:

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
-from scaling import storage
 from scaling.errors import InputError
-from scaling.outputs import new_set_aside
+from scaling.io import storage
+from scaling.io.outputs import new_set_aside
 from scaling.study.folder import StudyFolder
 
 log = logging.getLogger(__name__)

@@ -3,11 +3,11 @@
 import json
 import os
 
-from scaling import storage
 from scaling.config import STDLIB
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.io.numbers import number
 from scaling.laws import chip_flops
-from scaling.units import number
 
 _LAPTOP_FLOPS = 1e14  # about an hour on two cores
 _TEMPLATE = """\

@@ -6,22 +6,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
-from scaling import provenance, storage
+from scaling.data.held_out import describe_leak
 from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.runs import provenance
+from scaling.runs.planned import PlannedRun, distinct
 from scaling.study import follow_ups
-from scaling.study.comparison import Unit
-from scaling.study.corpora import describe_leak, differ_in_validation, find_corpora, note_moves
+from scaling.study.comparison import ScoreJob
+from scaling.study.corpora import differ_in_validation, find_corpora, note_moves
 from scaling.study.definition import Study
 from scaling.study.folder import Plan, StudyFolder
-from scaling.study.plan import PlannedRun, distinct, planners, runs_of
+from scaling.study.plan import planners, runs_of
 from scaling.study.repeats import Pools, check_repeats
+from scaling.study.score_plan import generated_task, plan_units
 from scaling.study.staleness import SetAside, Stale, choice, find_stale, some
-from scaling.study.units import generated_task, plan_units
 
 if TYPE_CHECKING:
-    from scaling.study.scoring import Inputs
+    from scaling.study.score_worker import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,7 @@ class Sweep:
 
     @functools.cached_property
     def _inputs(self) -> "Inputs":
-        from scaling.study.scoring import Inputs
+        from scaling.study.score_worker import Inputs
 
         return Inputs(self.folder)
 
@@ -127,7 +130,7 @@ class Sweep:
         self._set_aside.runs(list(filter(self._is_asked_for, stale)))
         return [name for name in stale if not self._is_asked_for(name)]
 
-    def _settle_units(self, units: Sequence[Unit]) -> None:
+    def _settle_units(self, units: Sequence[ScoreJob]) -> None:
         now = {unit.id: self._inputs.digests(unit) for unit in units}
         work = {name: (about["inputs"], now[name]) for name in now if (about := self.folder.unit_record(name))}
         self._set_aside.units(list(filter(self._is_asked_for, find_stale(self.folder, "scores", work, self.stale))))
@@ -135,7 +138,7 @@ class Sweep:
     @functools.cached_property
     def _stores(self) -> dict[str, TokenStore]:
         """By the digest of their settings. Whatever they make the command refuse, it refuses before it replaces one."""
-        from scaling.study.scores import record_old_table
+        from scaling.study.score_table import record_old_table
 
         corpora = self.check_sources()
         stores = {found.data.digest(): self._store(found) for found in corpora.values()}
@@ -193,8 +196,8 @@ class Sweep:
 
         Every process of a job calls this.
         """
-        from scaling import hosts
-        from scaling.study import worker
+        from scaling.devices import hosts
+        from scaling.study import train_worker
 
         hosts.connect()
         execution, taken = self.study.execution, set[str]()
@@ -202,7 +205,7 @@ class Sweep:
         def check() -> None:
             self._corpora  # noqa: B018
             runs = self._planned if self.stale == "redo" else self.pending()
-            worker.check_fit([run for run in runs if self._is_asked_for(run.id)], execution)
+            train_worker.check_fit([run for run in runs if self._is_asked_for(run.id)], execution)
 
         hosts.from_leader(check)
         while True:
@@ -211,9 +214,9 @@ class Sweep:
             fresh = [run.id for run in distinct(plan.runs) if run.id not in taken and self._is_asked_for(run.id)]
             if not hosts.from_leader(lambda: [name for name in fresh if not self.folder.run(name).has_ended()]):  # noqa: B023
                 break
-            worker.train_runs(self.folder, plan, fresh, execution)
+            train_worker.train_runs(self.folder, plan, fresh, execution)
             taken.update(fresh)
         if units := [unit for unit in plan.units if self._is_asked_for(unit.id)]:
-            from scaling.study.scoring import run_units
+            from scaling.study.score_worker import run_units
 
             run_units(self._inputs, units, execution)

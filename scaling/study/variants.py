@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from scaling.errors import InputError
-from scaling.settings import validate, with_value
+from scaling.io.numbers import parse_number
+from scaling.io.settings import validate, with_value
+from scaling.runs.planned import Labels
 from scaling.study.definition import Study
-from scaling.units import parse_number
 
 MAX_RUNS = 10_000
 _FIXED = ("title", "execution", "variants", "axes", "tune", "compare", "confirm")
 # One law spans these, so their values are no rivals.
 _WITHIN_A_VARIANT = ("data.unique_tokens", "sizes", "tokens", "budgets")
-Labels = dict[str, Any]  # columns of results.csv
 
 
 class Variant(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from scaling import hosts
-from scaling.accounting import count_parameters, flops_per_token
-from scaling.backend import describe_devices, peak_flops
 from scaling.config import UNSCORED, Execution, ModelConfig
-from scaling.recipe import Recipe, choose_optimizer
+from scaling.devices import hosts
+from scaling.devices.backend import describe_devices, peak_flops
+from scaling.spec.counts import count_parameters, flops_per_token
+from scaling.spec.recipe import Recipe, choose_optimizer
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.setup import set_up
 

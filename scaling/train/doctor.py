@@ -8,13 +8,15 @@ import jax
 import numpy as np
 import optax
 
-from scaling import checkpoint, hosts, storage
-from scaling.backend import Backend, choose_backend
 from scaling.config import ModelConfig, Precision
-from scaling.mesh import make_mesh
+from scaling.devices import hosts
+from scaling.devices.backend import Backend, choose_backend
+from scaling.devices.mesh import make_mesh
+from scaling.io import storage
 from scaling.model import Model, Params
-from scaling.records import RunFolder
-from scaling.shapes import build_model
+from scaling.runs import checkpoint
+from scaling.runs.records import RunFolder
+from scaling.spec.shapes import build_model
 from scaling.train.step import Trainer
 
 PLAIN = Backend("cpu", "float32")  # on any device: no fused kernel, and no rounding

@@ -12,13 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from scaling import checkpoint, hosts, signals, storage
 from scaling.config import Execution, OptimizerConfig, Schedule
+from scaling.devices import hosts, signals
+from scaling.io import storage
+from scaling.io.progress import Progress, progress_bar
+from scaling.io.threads import map_ahead
 from scaling.model import Params
-from scaling.progress import Progress, progress_bar
-from scaling.records import REPORT_SECONDS, Record, RunFolder
-from scaling.threads import map_ahead
-from scaling.train.metrics import MetricsLog
+from scaling.runs import checkpoint
+from scaling.runs.records import REPORT_SECONDS, Record, RunFolder
+from scaling.train.metrics_log import MetricsLog
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.step import State, Trainer
 

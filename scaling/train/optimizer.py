@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from scaling.backend import Backend
 from scaling.config import OptimizerConfig
-from scaling.mesh import Axes, per_matrix
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import Axes, per_matrix
 from scaling.model import Params
 
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scaling import checkpoint, hosts, provenance
-from scaling.accounting import flops_per_token
-from scaling.backend import describe_devices, peak_flops
 from scaling.config import UNSCORED, Execution, RunSpec
 from scaling.data.batches import TrainingRows, ValidationRows
 from scaling.data.store import TokenStore
-from scaling.layout import Layout
+from scaling.devices import hosts
+from scaling.devices.backend import describe_devices, peak_flops
 from scaling.model import Params
-from scaling.records import Record, RunFolder
+from scaling.runs import checkpoint, provenance
+from scaling.runs.records import Record, RunFolder
+from scaling.spec.counts import flops_per_token
+from scaling.spec.placement import Layout
 from scaling.train.loop import Diverged, Job, Loop, Origin
 from scaling.train.setup import set_up
 from scaling.train.step import Batch, State, Trainer

@@ -2,11 +2,11 @@
 
 import jax
 
-from scaling.backend import choose_backend, device_memory
 from scaling.config import Execution, ModelConfig, Precision
-from scaling.layout import Layout, Machine, choose_layout
-from scaling.mesh import make_mesh
+from scaling.devices.backend import choose_backend, device_memory
+from scaling.devices.mesh import make_mesh
 from scaling.model import Model
+from scaling.spec.placement import Layout, Machine, choose_layout
 from scaling.train.step import Trainer, shared_trainer
 
 

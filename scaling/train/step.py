@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from scaling.config import UNSCORED
-from scaling.mesh import AXES, AnyMesh, Axes, abstract_params, constrain, sharding, summed_over_replicas
+from scaling.devices.mesh import AXES, AnyMesh, Axes, abstract_params, constrain, sharding, summed_over_replicas
 from scaling.model import Model, Params, summed_loss, token_losses
 from scaling.train.optimizer import Hyperparameters, Optimizer
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from scaling.data.batches import ValidationRows
 from scaling.data.store import Shard, TokenStore
-from scaling.layout import Layout
 from scaling.model import Params
-from scaling.records import Record
+from scaling.runs.records import Record
+from scaling.spec.placement import Layout
 from scaling.train.step import Trainer
 
 _MICRO_BATCHES = 16  # a dispatch

@@ -9,7 +9,8 @@ import subprocess
 import pytest
 
 import scaling
-from scaling import api, storage
+from scaling import api
+from scaling.io import storage
 from scaling.report.plot import Plot
 from tests.evaluate.test_evaluation import write_task
 from tests.support import Gate, exit_code, finish, run, run_folders, saved_steps, start, wait_until, write_study

@@ -47,9 +47,9 @@ def study(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("scaling.storage.cache_folder", lambda: str(tmp_path / "cache"))
-    monkeypatch.setattr("scaling.inference.language_model.use_compilation_cache", lambda: None)
-    monkeypatch.setattr("scaling.study.evaluation.use_compilation_cache", lambda: None)
+    monkeypatch.setattr("scaling.io.storage.cache_folder", lambda: str(tmp_path / "cache"))
+    monkeypatch.setattr("scaling.hub.loading.use_compilation_cache", lambda: None)
+    monkeypatch.setattr("scaling.study.eval_command.use_compilation_cache", lambda: None)
 
 
 def test_a_study_and_its_kept_steps_in_one_command(study, caplog):
@@ -120,8 +120,8 @@ def test_two_processes_count_each_of_13_items_once(study, tmp_path):
     _, longer, task = study
     code = """
 import json, sys
-from scaling.inference import load
-from scaling.study.evaluation import evaluate
+from scaling.hub.loading import load
+from scaling.study.eval_command import evaluate
 model = load(sys.argv[1])
 (result,) = evaluate(model, sys.argv[2], out=sys.argv[3])
 print(json.dumps([result.items, result.metrics, model.mesh.size, model.generate("ab", max_tokens=3)[0].text]))
@@ -142,8 +142,8 @@ def test_export_and_evaluate_in_a_bucket(study, tmp_path):
     _, longer, task = study
     code = """
 import json, sys
-from scaling.inference import export_model
-from scaling.study.evaluation import evaluate
+from scaling.hub.export import export_model
+from scaling.study.eval_command import evaluate
 export_model(sys.argv[1], "gs://bucket/my model")
 print(json.dumps(evaluate("gs://bucket/my model", sys.argv[2], out="gs://bucket/scores")[0].metrics))
 """

@@ -10,7 +10,7 @@ from scaling.errors import InputError
 from scaling.evaluate import evaluation
 from scaling.evaluate.harness import Adapter
 from scaling.inference import LanguageModel
-from scaling.study.evaluation import evaluate
+from scaling.study.eval_command import evaluate
 from tests.inference.tiny import ONE_DEVICE, Tiny, encode, tiny, tokenizer
 from tests.support import prose
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from scaling.evaluate import load_task
-from scaling.inference import load
-from scaling.inference.export import write_model
-from scaling.study.evaluation import evaluate
+from scaling.hub.export import write_model
+from scaling.hub.loading import load
+from scaling.study.eval_command import evaluate
 from tests.evaluate.test_evaluation import saved_items, write_task
 from tests.inference.tiny import ONE_DEVICE, tiny
 

@@ -4,7 +4,8 @@ import os
 import re
 import time
 
-from scaling import signals, storage
+from scaling.devices import signals
+from scaling.io import storage
 
 FOLDER, PATTERN = os.environ["SCALING_TEST_GATE"], os.environ["SCALING_TEST_GATE_AFTER"]
 write_bytes = storage.write_bytes

@@ -13,12 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaling import api
-from scaling.backend import Backend
 from scaling.data.tokenizer import JsonTokenizer, train_tokenizer
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import abstract_params
 from scaling.errors import InputError
 from scaling.evaluate import Evaluation, Protocol, load_task
-from scaling.inference import export, export_model, load
-from scaling.mesh import abstract_params
+from scaling.hub import export
+from scaling.hub.export import export_model
+from scaling.hub.loading import load
 from scaling.model import Model
 from tests import support
 from tests.inference.tiny import ONE_DEVICE, encode, tiny

@@ -8,15 +8,16 @@ import pytest
 import sentencepiece
 
 import scaling
-from scaling import provenance, storage
 from scaling.data.tokenizer import SentencePiece
 from scaling.errors import InputError
 from scaling.evaluate import Evaluation, Protocol, Task, evaluation, load_task
 from scaling.evaluate.items import Item
 from scaling.evaluate.prompts import fit_prompts
+from scaling.hub.export import write_model
 from scaling.inference import LanguageModel, Strategy
-from scaling.inference.export import write_model
 from scaling.inference.text import Vocabulary
+from scaling.io import storage
+from scaling.runs import provenance
 from tests.evaluate.test_evaluation import write_task
 from tests.inference.tiny import ONE_DEVICE, tiny, tokenizer
 from tests.support import contents, prose

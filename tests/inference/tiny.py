@@ -5,11 +5,11 @@ import functools
 import jax
 import numpy as np
 
-from scaling.backend import Backend
 from scaling.data.tokenizer import train_tokenizer
+from scaling.devices.backend import Backend
 from scaling.inference import LanguageModel
 from scaling.model import Model
-from scaling.shapes import build_model
+from scaling.spec.shapes import build_model
 from scaling.train.doctor import random_params
 from tests.support import prose
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from scaling.errors import InputError
-from scaling.laws.runs import Reading, read_runs
+from scaling.laws.reading import Reading, read_runs
 
 SIZES = {"params": np.geomspace(1e6, 1e9, 12), "tokens": np.geomspace(1e8, 1e11, 12)}
 

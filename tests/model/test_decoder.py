@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from scaling.backend import Backend
+from scaling.devices.backend import Backend
 from scaling.model import Model
 from scaling.model.attention import splash_attention, xla_attention
-from scaling.shapes import build_model
+from scaling.spec.shapes import build_model
 from scaling.train.doctor import random_params
 
 CPU = Backend("cpu", "float32")

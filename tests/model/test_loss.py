@@ -5,9 +5,9 @@ import optax
 import pytest
 from scipy.special import logsumexp
 
-from scaling.backend import Backend
 from scaling.config import UNSCORED
-from scaling.mesh import make_mesh
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import make_mesh
 from scaling.model import summed_loss, token_losses
 
 CPU = Backend("cpu", "float32")

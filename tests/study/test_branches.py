@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 import scaling
-from scaling import api, provenance
+from scaling import api
+from scaling.runs import provenance
 from scaling.train import loop
 from tests.support import outcome, prose, run_folders, write_jsonl, write_study
 

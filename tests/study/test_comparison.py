@@ -8,7 +8,7 @@ import scaling
 from scaling import api
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
-from scaling.study.evaluation import evaluate
+from scaling.study.eval_command import evaluate
 from tests.support import contents, prose, run_folders, write_study
 
 TASK = 'data: words\nprompt: "{{word}}:"\nchoices: [short, long]\nlabel: "{{label}}"\n'

@@ -5,9 +5,10 @@ import json
 import pytest
 
 import scaling
-from scaling import api, provenance
-from scaling.accounting import count_parameters
-from scaling.study import worker
+from scaling import api
+from scaling.runs import provenance
+from scaling.spec.counts import count_parameters
+from scaling.study import train_worker
 from tests.support import write_study
 
 STUDY = {"tokens": None, "sizes": None, "budgets": [1e10, 3e10, 1e11, 3e11], "sizes_per_budget": 4}
@@ -30,8 +31,8 @@ def trained(monkeypatch):
         run.finish(result | {"hardware": "none", "precision": "float32", "software": {}})
         return result
 
-    monkeypatch.setattr(worker, "pretrain", by_law)
-    monkeypatch.setattr(worker, "compile_run", lambda *_: None)
+    monkeypatch.setattr(train_worker, "pretrain", by_law)
+    monkeypatch.setattr(train_worker, "compile_run", lambda *_: None)
     monkeypatch.setattr("scaling.study.results.write_report", lambda *_, **__: "")
     return order
 

@@ -18,8 +18,8 @@ STAGES = [
     ("scaling.train.pretrain", "training_batch"),
     ("scaling.train.pretrain", "validate_on"),
     ("scaling.evaluate.evaluation", "score_spans"),
-    ("scaling.tune.training", "place"),
-    ("scaling.tune.tuned", "place"),
+    ("scaling.finetuning.training", "place"),
+    ("scaling.finetuning.predictor", "place"),
     ("scaling.report.page", "_outputs"),
 ]
 

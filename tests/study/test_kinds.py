@@ -13,8 +13,8 @@ import scaling
 from scaling import api
 from scaling.errors import InputError
 from scaling.study.definition import load_study
+from scaling.study.hyperparameters import fit_rules
 from scaling.study.plan import plan_runs
-from scaling.study.tuning import fit_rules
 from tests.support import write_study
 
 

@@ -10,7 +10,7 @@ import pytest
 import scaling
 from scaling import api
 from scaling.errors import InputError
-from scaling.outputs import Outputs, write_alone
+from scaling.io.outputs import Outputs, write_alone
 from tests.evaluate.test_evaluation import write_task
 from tests.support import contents, prose, run_folders, write_jsonl, write_study
 
@@ -211,7 +211,7 @@ def test_eval_refuses_a_folder_with_the_users_table_before_it_scores(copy, tmp_p
 
 def test_outputs_survive_a_kill_between_their_writes(tmp_path, monkeypatch):
     Outputs(str(tmp_path)).write({"a": b"1", "b": b"1"})
-    write = scaling.storage.write_bytes
+    write = scaling.io.storage.write_bytes
 
     def killed_at_b(path, content):
         if path.endswith("/b"):
@@ -219,7 +219,7 @@ def test_outputs_survive_a_kill_between_their_writes(tmp_path, monkeypatch):
         write(path, content)
 
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(scaling.storage, "write_bytes", killed_at_b)
+        patch.setattr(scaling.io.storage, "write_bytes", killed_at_b)
         Outputs(str(tmp_path)).write({"a": b"2", "b": b"2"})
     Outputs(str(tmp_path)).write({"a": b"3"}, remove=["b"])
     assert {path.name for path in tmp_path.iterdir()} == {"a", ".scaling-outputs.json"}

@@ -10,8 +10,10 @@ import signal
 import pytest
 
 import scaling
-from scaling import api, checkpoint, provenance, storage
+from scaling import api
 from scaling.errors import InputError
+from scaling.io import storage
+from scaling.runs import checkpoint, provenance
 from scaling.train import pretrain
 from scaling.train.loop import Diverged
 from tests.support import contents, exit_code, prose, run_folders, saved_steps, write_jsonl, write_study

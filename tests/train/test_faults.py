@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import pytest
 
 import scaling
-from scaling import api, checkpoint, storage
+from scaling import api
 from scaling.errors import InputError, Superseded
-from scaling.records import RunFolder
+from scaling.io import storage
+from scaling.runs import checkpoint
+from scaling.runs.records import RunFolder
 from scaling.study.folder import StudyFolder
 from tests import chaos
 from tests.support import (

@@ -7,14 +7,14 @@ import optax
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from scaling.accounting import state_bytes
-from scaling.backend import Backend
 from scaling.config import UNSCORED, Execution
-from scaling.layout import Machine, choose_layout
-from scaling.mesh import AXES, make_mesh, sharding
+from scaling.devices.backend import Backend
+from scaling.devices.mesh import AXES, make_mesh, sharding
 from scaling.model import Model, token_losses
-from scaling.recipe import Recipe, choose_optimizer
-from scaling.shapes import build_model
+from scaling.spec.counts import state_bytes
+from scaling.spec.placement import Machine, choose_layout
+from scaling.spec.recipe import Recipe, choose_optimizer
+from scaling.spec.shapes import build_model
 from scaling.train import doctor
 from scaling.train.optimizer import pack_hyperparameters
 from scaling.train.step import Trainer

@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from benchmarks import traffic
-from scaling.mesh import make_mesh
+from scaling.devices.mesh import make_mesh
 
 
 @pytest.mark.parametrize(

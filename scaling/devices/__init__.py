@@ -1,0 +1,1 @@
+"""The hardware: chips, precision, processes, and the mesh."""

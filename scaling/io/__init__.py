@@ -1,0 +1,1 @@
+"""Files, settings, tables, numbers and progress. Nothing here knows about models."""
