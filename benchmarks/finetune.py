@@ -19,7 +19,7 @@ from scaling.finetuning.finetune import draw_examples
 from scaling.finetuning.options import Finetuning
 from scaling.finetuning.training import Training
 from scaling.hub.loading import open_model
-from scaling.train.optimizer import pack_hyperparameters
+from scaling.optimizers import pack_hyperparameters
 
 
 def tokens_in(examples: list[Encoded]) -> int:

@@ -40,7 +40,7 @@ def check(_: str) -> None:
         program = timer.compiled().as_text()
         forward, backward = "__cudnn$fmhaSoftmax" in program, "SoftmaxBackward" in program
         print(f"{preset}: cuDNN attention forward {forward}, backward {backward}")
-        params = doctor.random_params(timer.trainer.model)
+        params = random_params(timer.trainer.model)
         for dtype in ("float32", "bfloat16"):
             prompts = [text[:40], text[1000:1900]]
             generations = LanguageModel.from_params(config, params, tokenizer, dtype).generate(prompts, max_tokens=32)
@@ -67,11 +67,11 @@ def billion(_: str) -> None:
     for name, model, batch in (("gpt2", build_model("gpt2", layers=12, width=768), 512), ("modern 1B", config, 256)):
         timer = bench.StepTimer(model, batch, Recipe(), Execution())
         rates = [timer.tokens_per_second(1) for _ in range(5)]
-        layout, used = timer.layout, timer.compiled().memory_analysis().temp_size_in_bytes
+        placement, used = timer.placement, timer.compiled().memory_analysis().temp_size_in_bytes
         print(
             f"{name}, batch {batch}: {np.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
-            f"MFU {timer.mfu(np.median(rates)):.1%}, micro-batch {layout.micro_batch}, "
-            f"working memory {used / 1e9:.1f} GB against an estimate of {layout.working_bytes / 1e9:.1f}",
+            f"MFU {timer.mfu(np.median(rates)):.1%}, micro-batch {placement.micro_batch}, "
+            f"working memory {used / 1e9:.1f} GB against an estimate of {placement.working_bytes / 1e9:.1f}",
             flush=True,
         )
         del timer

@@ -10,7 +10,7 @@ import optax
 
 from benchmarks import timing
 from scaling.devices.backend import choose_backend
-from scaling.model import summed_loss
+from scaling.model.loss import summed_loss
 
 
 def plain(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:

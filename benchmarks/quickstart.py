@@ -7,6 +7,7 @@ import os
 import tempfile
 
 from benchmarks import timing
+from scaling.optimizers.groups import ANY_HYPERPARAMETERS
 
 
 def training_seconds(out: str) -> float:
@@ -24,7 +25,13 @@ def training_seconds(out: str) -> float:
     for model, batch in {(spec.model, spec.batch) for spec in specs}:
         timer, own = StepTimer(model, batch, Recipe(), Execution()), [spec for spec in specs if spec.model == model]
         seconds += sum(spec.tokens for spec in own) / max(timer.tokens_per_second(40) for _ in range(3))
-        arguments = store.validation["held_out"], store, timer.trainer, timer.trainer.init(0).params, timer.layout
+        arguments = (
+            store.validation["held_out"],
+            store,
+            timer.trainer,
+            timer.trainer.init(ANY_HYPERPARAMETERS, 0).params,
+            timer.placement,
+        )
         seconds += len(own) * min(timing.timed(lambda: validate_on(*arguments)) for _ in range(2))  # noqa: B023
     return seconds
 

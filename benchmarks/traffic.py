@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from benchmarks import timing
-from scaling.config import ModelConfig
+from scaling.config import MeshConfig, ModelConfig, Part
 from scaling.devices.backend import Backend
 from scaling.devices.mesh import make_mesh
 from scaling.model import Model
@@ -46,8 +46,12 @@ def on_paper(config: ModelConfig, optimizer: str, mesh: Shape) -> float:
 
 
 def compiled_step(config: ModelConfig, optimizer: str, mesh: Shape) -> str:
-    trainer = Trainer(Model(config, Backend("cpu", "float32")), optimizer, make_mesh(mesh))
-    step = trainer.lower_step(MICRO_BATCHES, MICRO_BATCH * mesh[0] * mesh[1])
+    trainer = Trainer(
+        Model(config, Backend("cpu", "float32")),
+        Part(name=optimizer),
+        make_mesh(MeshConfig(data=mesh[0], fsdp=mesh[1], tensor=mesh[2])),
+    )
+    step = trainer.trace_step(MICRO_BATCHES, MICRO_BATCH * mesh[0] * mesh[1]).lower()
     # Neither pass changes what is sent, and both hide who uses it.
     return step.compile({"xla_disable_hlo_passes": "cpu-all-reduce-combiner,fusion"}).as_text()
 

@@ -112,11 +112,18 @@ def plan(
     corpus: Sequence[PathLike] = (),
     settings: Changes = None,
 ) -> list[dict[str, Any]]:
-    """A row for each run, with its layout and cost on the profile `on`, if that is given.
+    """A row for each run, with its mesh, memory and cost on the profile `on`, if that is given.
 
     `epochs` is known if the study declares its corpus's size, or `out` holds its tokens.
     """
     return describe_plan(study, on=on, out=out, corpus=corpus, settings=settings)["runs"]
+
+
+def check(study: PathLike, *, settings: Changes = None) -> list[str]:
+    """Tries the study's plug-ins on a small copy of the model, as a sweep does first. Gives the parts that passed."""
+    from scaling.train.checks import check_plugins
+
+    return check_plugins(run.spec for run in runs_of(planners(*load_study(study, (), settings))))
 
 
 def _sweep(
@@ -154,6 +161,9 @@ def train(
     stale: "Stale" = "stop",
 ) -> None:
     """Does the runs, evaluations and fine-tunes with these ids, or all, after preparing the corpus if need be."""
+    from scaling.devices import hosts
+
+    hosts.connect()
     _sweep(study, out, corpus, settings, stale, [runs] if isinstance(runs, str) else runs).train()
 
 

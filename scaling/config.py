@@ -1,7 +1,7 @@
 """The resolved settings of one run.
 
 A run's id is a digest of `RunSpec` without its defaults. So a default in that tree never changes, and a new
-setting gets the default that gives the old behaviour. What users get when they say nothing is in `recipe`.
+setting gets the default that gives the old behaviour. What users get when they say nothing is in `spec.recipe`.
 """
 
 import math
@@ -16,7 +16,6 @@ STDLIB = "stdlib"
 HELD_OUT = "held_out"
 UNSCORED = -1  # a target that counts towards no loss
 Precision = Annotated[Literal["auto", "bfloat16", "float32"], AnyCase]
-OptimizerName = Annotated[Literal["muon", "adamw"], AnyCase]
 Decay = Annotated[Literal["cooldown", "cosine"], AnyCase]
 Remat = Annotated[Literal["none", "matmuls", "full"], AnyCase]
 Beta = Annotated[NonNegative, pydantic.Field(lt=1)]
@@ -55,7 +54,7 @@ class ModelConfig(Settings):
     kv_heads: Count
     head_dim: Count
     mlp_width: Count
-    mlp: Annotated[Literal["gelu", "swiglu"], AnyCase]
+    mlp: Part
     norm: Annotated[Literal["layer", "rms"], AnyCase]
     norm_first: bool  # False is GPT-1's order, which has no final norm either
     norm_eps: Positive
@@ -66,6 +65,12 @@ class ModelConfig(Settings):
     init: Annotated[Literal["gpt1", "gpt2", "fan_in"], AnyCase]
     rope_base: Positive = 10_000.0
     window: Count | None = None  # every second layer sees only this many tokens, its own included
+    attention: Part = Part(name="softmax")
+    block: Part = Part(name="transformer")
+
+    @property
+    def parts(self) -> list[tuple[str, Part]]:
+        return [(kind, getattr(self, kind)) for kind in ("block", "attention", "mlp")]
 
     @pydantic.model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -77,12 +82,12 @@ class ModelConfig(Settings):
 
 
 class OptimizerConfig(Settings):
-    name: OptimizerName
-    rate: Positive  # the peak rate of the blocks' matrices
+    name: Part
+    rate: Positive  # the peak learning rate of the blocks' matrices
     embedding_rate: Positive
     head_rate: Positive
     vector_rate: Positive  # gains and biases
-    weight_decay: NonNegative  # of the blocks' matrices, times their rate at each step
+    weight_decay: NonNegative  # of the blocks' matrices, times their learning rate at each step
     momentum: Beta  # Muon's
     beta1: Beta
     beta2: Beta
@@ -93,11 +98,11 @@ class Schedule(Settings):
     steps: Count
     warmup_steps: Whole
     decay: Decay
-    decay_steps: Whole  # the last steps, over which the rate falls
-    floor: Fraction  # the share of the peak rate that the decay ends at
+    decay_steps: Whole  # the last steps, over which the learning rate falls
+    floor: Fraction  # the fraction of the peak learning rate that the decay ends at
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that update number `step`, counted from 0, uses."""
+        """The fraction of the peak learning rate that update number `step`, counted from 0, uses."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         left = min(1.0, (self.steps - step) / self.decay_steps) if self.decay_steps else 1.0
@@ -175,11 +180,20 @@ class RunSpec(Settings):
     data: DataConfig
     optimizer: OptimizerConfig
     schedule: Schedule
-    batch: Count  # sequences a step
+    batch: Count  # sequences per step
     precision: Precision
     seed: Seed
     init_scale: Positive = 1.0  # multiplies the random initial weights
     unique_tokens: Count | None = None  # the run repeats a random part of the corpus of this size
+    loss_terms: tuple[Part, ...] = ()
+
+    @property
+    def parts(self) -> list[tuple[str, Part]]:
+        return [
+            *self.model.parts,
+            ("optimizer", self.optimizer.name),
+            *(("loss_term", term) for term in self.loss_terms),
+        ]
 
     @property
     def id(self) -> str:
@@ -195,7 +209,7 @@ class RunSpec(Settings):
 
     @property
     def fork_step(self) -> int:
-        """Until here, the rate does not depend on the run's length."""
+        """Until here, the learning rate does not depend on the run's length."""
         return self.schedule.steps - self.schedule.decay_steps
 
     @property
@@ -206,16 +220,30 @@ class RunSpec(Settings):
 
 
 class MeshConfig(Settings):
-    data: Count | None = None  # by default, the devices that the other two axes leave
+    data: Count | None = None  # by default, the devices that the other axes leave
     fsdp: Count = 1
     tensor: Count = 1
+
+    def __str__(self) -> str:
+        return " × ".join(f"{axis} {size}" for axis, size in self.sizes.items())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: size or 1 for axis, size in self}
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def filling(self, devices: int) -> "MeshConfig":
+        return self.model_copy(update={"data": self.data or max(1, devices // self.devices)})
 
 
 class Execution(Settings):
     """How runs are carried out. Nothing here changes a result beyond rounding, or a run's id."""
 
     mesh: MeshConfig | None = None
-    micro_batch: Count | None = None  # sequences a device at once
+    micro_batch: Count | None = None  # sequences per device in one forward pass
     remat: Remat | None = None
     log_every: Count | None = None  # steps
     validate_every: Count | None = None  # steps; a run always validates at its end

@@ -19,3 +19,7 @@ class Interrupted(BaseException):
 
 class Superseded(RuntimeError):
     """A newer worker has claimed this run."""
+
+
+class Diverged(Exception):
+    """Training blew up. A sweep records that as the run's result, and goes on."""

@@ -165,6 +165,11 @@ def defined(kind: str) -> dict[str, Definition]:
     return {name: definition for (its_kind, name), definition in _definitions.items() if its_kind == kind}
 
 
+def loaded() -> list[Definition]:
+    """All that are not built in."""
+    return [definition for definition in _definitions.values() if definition.sources]
+
+
 def find(kind: str, name: str) -> Definition:
     if (kind, name) not in _definitions:
         known = ", ".join(dict.fromkeys([*BUILT_IN.get(kind, ()), *defined(kind)])) or "none"
@@ -198,6 +203,10 @@ def checked(kind: str, part: Part) -> Part:
         return part
     settings = find(kind, part.name).settings(part)
     return Part(name=part.name, **settings.model_dump(mode="json", exclude_defaults=True))
+
+
+def validator(kind: str) -> pydantic.AfterValidator:
+    return pydantic.AfterValidator(lambda part: checked(kind, part))
 
 
 def cache(size: int) -> Callable[[Callable[P, T]], Callable[P, T]]:

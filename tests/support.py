@@ -16,6 +16,7 @@ from unittest import mock
 
 import yaml
 
+from scaling.config import MeshConfig, Part
 from scaling.spec.shapes import build_model, published_shape
 from scaling.study.folder import StudyFolder
 
@@ -177,3 +178,10 @@ def outcome(out):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+ADAMW, MUON = Part(name="adamw"), Part(name="muon")
+
+
+def mesh_config(*sizes):
+    return MeshConfig(**dict(zip(MeshConfig.model_fields, sizes, strict=True)))

@@ -7,19 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scaling.config import Part
 from scaling.devices.backend import Backend
 from scaling.devices.mesh import make_mesh
 from scaling.model import Model
 from scaling.spec.counts import count_parameters, flops_per_token, state_bytes
 from scaling.spec.shapes import PRESETS, build_model, model_of_size
 from scaling.train.step import Trainer
-from tests.support import published_model
+from tests.support import mesh_config, published_model
 
 CPU = Backend("cpu", "float32")
 
 
 def real_count(config):
-    return sum(math.prod(shape) for shape, _ in Model(config, CPU).layout.values())
+    return sum(math.prod(shape) for shape, _ in Model(config, CPU).parameters.values())
 
 
 @pytest.mark.parametrize(
@@ -86,12 +87,12 @@ def test_banded_layers_count_the_pairs_in_their_band():
 @pytest.mark.parametrize("mesh", [(8, 1, 1), (1, 8, 1), (1, 2, 4)])
 def test_state_bytes_are_exact(preset, optimizer, vocab, mesh):
     config = build_model(preset, layers=2, width=32, heads=4, vocab=vocab, context=16)
-    state = Trainer(Model(config, CPU), optimizer, make_mesh(mesh)).abstract_state
+    state = Trainer(Model(config, CPU), Part(name=optimizer), make_mesh(mesh_config(*mesh))).abstract_state
     held = [
         sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(part))
         for part in state
     ]
-    assert list(state_bytes(config, optimizer, *mesh[1:])) == held
+    assert list(state_bytes(config, Part(name=optimizer), mesh_config(*mesh))) == held
 
 
 @given(st.floats(4.5, 12), st.sampled_from(list(PRESETS)))

@@ -7,7 +7,9 @@ from scaling.devices.backend import Backend
 from scaling.devices.mesh import device_grid, make_mesh
 from scaling.model import Model
 from scaling.spec.shapes import build_model
+from scaling.train.feeding import place_rows
 from scaling.train.step import Trainer
+from tests.support import ADAMW, mesh_config
 
 
 @pytest.mark.parametrize(
@@ -21,13 +23,13 @@ def test_only_the_quietest_axes_cross_nodes(shape, nodes_along):
 
 def test_devices_along_the_tensor_axis_get_the_same_rows_from_one_read():
     model = Model(build_model("gpt2", width=32, vocab=9, context=4), Backend("cpu", "float32"))
-    mesh, reads = make_mesh((2, 2, 2)), []
+    mesh, reads = make_mesh(mesh_config(2, 2, 2)), []
 
     def read(numbers):
         reads.append(numbers.tolist())
         return np.broadcast_to(numbers[:, None, None], (len(numbers), 2, 4))
 
-    batch = Trainer(model, "adamw", mesh).place(read, np.arange(8).reshape(2, 4))
+    batch = place_rows(Trainer(model, ADAMW, mesh), read, np.arange(8).reshape(2, 4))
     rows = {shard.device: shard.data[:, 0, 0, 0].tolist() for shard in batch.addressable_shards}
     assert [rows[device] for device in mesh.devices.flat] == [[part, part + 4] for part in range(4) for _ in range(2)]
     assert reads == [list(range(8))]

@@ -1,12 +1,16 @@
 """The `scaling` command. Each subcommand parses, calls one function and prints; heavy imports wait until then."""
 
 import errno
+import functools
+import inspect
 import io
 import logging
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+import traceback
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -20,17 +24,41 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_PLUGIN_HELP = "Run this Python file, which defines an attention, MLP, block, optimizer, loss term or law. Repeatable."
+
+
+def _taking_plugins(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --plugin to a command."""
+
+    @functools.wraps(command)
+    def run(plugin: list[str] | None, **options: Any) -> None:
+        for file in plugin or ():
+            from scaling import plugins
+
+            if os.environ.get("SCALING_COORDINATOR"):  # a plug-in may use a device as it is loaded
+                from scaling.devices import hosts
+
+                hosts.connect()
+            plugins.load(file)
+        command(**options)
+
+    kind = Annotated[list[str] | None, typer.Option(metavar="FILE", help=_PLUGIN_HELP)]
+    added = inspect.Parameter("plugin", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    run.__signature__ = inspect.Signature([*inspect.signature(command).parameters.values(), added])  # type: ignore[attr-defined]
+    return run
+
+
 for command in (
-    *(study.init, study.sweep, study.plan, study.prepare, study.train, study.report),
+    *(study.init, study.sweep, study.plan, machine.check, study.prepare, study.train, study.report),
     *(laws.fit, laws.reproduce),
     *(cluster.launch, cluster.status, cluster.cancel),
     *(machine.doctor, machine.bench),
     *(finetuning.finetune, finetuning.predict),
     *(models.generate, models.export),
 ):
-    app.command()(command)
-app.command("eval")(models.evaluate)
-app.command(hidden=True)(cluster.work)
+    app.command()(_taking_plugins(command))
+app.command("eval")(_taking_plugins(models.evaluate))
+app.command(hidden=True)(_taking_plugins(cluster.work))
 
 
 class _ToStandardError(logging.Handler):
@@ -72,6 +100,8 @@ def main() -> None:
     try:
         app(prog_name="scaling")
     except InputError as error:
+        if os.environ.get("SCALING_TRACEBACK"):  # a plug-in's author wants it
+            traceback.print_exception(error)
         _fail(2, f"error: {error}")
     except OSError as error:
         _fail(1, f"error: {error}{_remedy(error)}")

@@ -39,9 +39,9 @@ def finetune(
 ) -> None:
     """Fine-tune a model on a task, save it, and score it. Run again, it does only what is missing."""
     from scaling.devices import hosts
+    from scaling.errors import Diverged
     from scaling.evaluate import load_task
     from scaling.finetuning import finetune
-    from scaling.train.loop import Diverged
 
     given = {
         "examples": examples,

@@ -1,10 +1,11 @@
-"""The commands that check and time this hardware."""
+"""The commands that check a plug-in, and check and time this hardware."""
 
 from typing import Annotated
 
 import typer
 
 from scaling.cli.output import JsonFlag, print_json, print_table
+from scaling.cli.study import SetOption, StudyArgument, parse_settings
 from scaling.errors import InputError
 
 Size = Annotated[int | None, typer.Option(min=1)]
@@ -17,20 +18,22 @@ def bench(
     heads: Size = None,
     context: Size = None,
     vocab: Size = None,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences a step, on all devices together.")] = 8,
-    micro_batch: Annotated[int | None, typer.Option(min=1, help="Sequences a device at once.")] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences per step, on all devices together.")] = 8,
+    micro_batch: Annotated[int | None, typer.Option(min=1, help="Sequences per device in one forward pass.")] = None,
     remat: Annotated[str | None, typer.Option(help="none, matmuls or full.")] = None,
     precision: Annotated[str, typer.Option(help="auto, bfloat16 or float32.")] = "auto",
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to measure for.")] = 5,
+    settings: SetOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Time the trainer's own step on this hardware, with the preset's optimizer."""
+    """Time the trainer's own step on this hardware, on random tokens. --set takes keys of `model` and `train`."""
     from scaling.config import Execution
     from scaling.devices import hosts
     from scaling.devices.backend import use_compilation_cache
-    from scaling.io.settings import validate
+    from scaling.io.settings import validate, with_value
     from scaling.spec import shapes
     from scaling.spec.recipe import Recipe
+    from scaling.study.definition import ModelChoice
     from scaling.train import bench as timing
 
     preset = preset.lower()
@@ -38,8 +41,14 @@ def bench(
         raise InputError(f"unknown preset {preset!r}; choose from {', '.join(shapes.PRESETS | shapes.PUBLISHED)}")
     given = {"layers": layers, "width": width, "heads": heads, "context": context, "vocab": vocab}
     shape = {} if width else shapes.published_shape(preset if preset in shapes.PUBLISHED else "gpt2")
-    model = shapes.build_model(preset.partition("-")[0], **shape | {key: n for key, n in given.items() if n})
-    recipe = validate(Recipe, {"precision": precision}, "bench")
+    document = {"model": shape | {key: n for key, n in given.items() if n}, "train": {"precision": precision}}
+    for key, value in parse_settings(settings).items():
+        if key.lower().partition(".")[0] not in document or "." not in key:
+            raise InputError(f"--set {key}: only keys of `model` and `train` go with bench, as in model.mlp=gelu")
+        document = with_value(document, key.lower(), value)
+    chosen = validate(ModelChoice, document["model"], "model").model_dump(exclude_none=True)
+    model = shapes.build_model(chosen.pop("preset", preset.partition("-")[0]), **chosen)
+    recipe = validate(Recipe, document["train"], "train")
     execution = validate(Execution, {"micro_batch": micro_batch, "remat": remat}, "bench")
     hosts.connect()
     use_compilation_cache()
@@ -47,8 +56,16 @@ def bench(
     if json:
         print_json(result)
     else:
-        print(f"{result['tokens_per_second']:,.0f} tokens a second on {result['hardware']} in {result['precision']}")
+        print(f"{result['tokens_per_second']:,.0f} tokens per second on {result['hardware']} in {result['precision']}")
         print(f"MFU {result['mfu']:.1%} of {result['peak_flops']:.3g} FLOP/s, counting {result['mfu_counts']}")
+
+
+def check(study: StudyArgument, settings: SetOption = None) -> None:
+    """Try a study's plug-ins on a small copy of the model. A sweep or a launch does this before it trains."""
+    from scaling import api
+
+    passed = api.check(study, settings=parse_settings(settings))
+    print(f"Passed: {', '.join(passed)}." if passed else "The study's runs use only built-in parts.")
 
 
 def doctor(

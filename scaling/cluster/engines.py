@@ -2,6 +2,7 @@
 
 import abc
 import base64
+import functools
 import getpass
 import json
 import shlex
@@ -28,6 +29,10 @@ class Engine(abc.ABC):
     def __init__(self, profile: Profile, folder: StudyFolder) -> None:
         self.profile, self.folder = profile, folder
 
+    @functools.cached_property
+    def snapshot(self) -> code.Snapshot:
+        return code.Snapshot()
+
     def call(self, *command: str, text: str = "") -> str:
         if not shutil.which(command[0]):
             raise InputError(f"`{command[0]}` is not on the PATH, and a {self.profile.engine} profile needs it")
@@ -47,7 +52,12 @@ class Engine(abc.ABC):
         )
         templates.filters |= {"shell": shlex.quote, "yaml": lambda value: json.dumps(value, ensure_ascii=False)}
         return templates.get_template(self.template).render(
-            launch=launch, profile=self.profile, out=self.folder.path, preparing=launch.study is not None, **values
+            plugins=self.snapshot.plugins,
+            launch=launch,
+            profile=self.profile,
+            out=self.folder.path,
+            preparing=launch.study is not None,
+            **values,
         )
 
     @abc.abstractmethod
@@ -78,7 +88,7 @@ class Slurm(Engine):
         return [self._render(launch, python=sys.executable, code=self.folder.file("jobs", "code", launch.code))]
 
     def submit(self, launch: Launch) -> None:
-        code.copy_to(self.folder.file("jobs", "code", launch.code))
+        self.snapshot.copy_to(self.folder.file("jobs", "code", launch.code))
         self.call("sbatch", text=self.files(launch)[0])
 
     def live(self) -> dict[str, str]:
@@ -109,7 +119,7 @@ class SkyPilot(Engine):
         return [self._render(launch, index=index, **values) for index in range(len(launch.jobs))]
 
     def submit(self, launch: Launch) -> None:
-        code.copy_to(self._workdir(launch))
+        self.snapshot.copy_to(self._workdir(launch))
         for text in self.files(launch):
             with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
                 print(text, file=file, flush=True)
@@ -142,7 +152,7 @@ class JobSet(Engine):
         return f"--namespace={self.profile.jobset.namespace}"
 
     def files(self, launch: Launch) -> list[str]:
-        return [self._render(launch, archive=base64.b64encode(code.archive()).decode())]
+        return [self._render(launch, archive=base64.b64encode(self.snapshot.archive()).decode())]
 
     def submit(self, launch: Launch) -> None:
         # Not `apply`, which copies each object into an annotation that is too small for the code.

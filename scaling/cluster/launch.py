@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scaling.cluster import code
+from scaling import plugins
 from scaling.cluster.engines import engine_for
 from scaling.cluster.jobs import Launch, launch_name, launches
 from scaling.cluster.profile import Profile
@@ -58,19 +58,26 @@ class Launcher:
     def __init__(self, sweep: Sweep, profile: Profile) -> None:
         self.sweep, self.profile, self.folder = sweep, profile, sweep.folder
         self.engine = engine_for(profile, self.folder)
+        for part in plugins.used(part for run in sweep.plan.runs for part in run.spec.parts):
+            if part.path is None:
+                raise InputError(f"jobs cannot run {part}, since it has no file of its own; move it into one")
         self._hours(sweep.plan.runs, ())  # refuses a run that does not fit
 
     def _hours(self, runs: Sequence[PlannedRun], units: Sequence[ScoreJob]) -> dict[Bundle, float]:
         trained, trunks, hours = trained_tokens(runs), collections.defaultdict(list), {}
         for run in sorted(distinct(runs), key=lambda run: run.spec.fork_step):
-            whole = self.profile.hours(run.spec, self.profile.layout(run.spec, self.sweep.study.execution))
+            whole = self.profile.hours(run.spec, self.profile.placement(run.spec, self.sweep.study.execution))
             hours[run.id] = whole * trained[run.id] / run.spec.tokens
             trunks[run.trunk or run.id].append(run.id)
         bundles = {tuple(ids): sum(hours[run] for run in ids) for ids in trunks.values()}
         return bundles | {(unit.id,): _UNIT_HOURS for unit in units}
 
     def _launch(self, number: int, hours: dict[Bundle, float], most_jobs: int, prepare_jobs: int | None) -> Launch:
-        settings = {"profile": self.profile, "execution": self.sweep.study.execution, "code": code.digest()}
+        settings = {
+            "profile": self.profile,
+            "execution": self.sweep.study.execution,
+            "code": self.engine.snapshot.digest(),
+        }
         if prepare_jobs:
             study = self.sweep.study.model_dump(mode="json", exclude_unset=True)
             settings |= {"jobs": [[]] * prepare_jobs, "study": study, "base": self.sweep.base}

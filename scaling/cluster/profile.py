@@ -12,7 +12,7 @@ from scaling.errors import InputError
 from scaling.io.settings import AnyCase, Count, Fraction, Positive, Settings, read_yaml, validate, with_value
 from scaling.io.shipped import find_file
 from scaling.spec.counts import flops_per_token
-from scaling.spec.placement import Layout, Machine, choose_layout
+from scaling.spec.placement import Machine, Placement, choose_placement
 
 Word = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.,:/@+=-]*$")]
 
@@ -86,44 +86,49 @@ class Profile(Settings):
     def devices(self) -> int:
         return self.chips * (CHIPS[self.chip].devices if self.chip in CHIPS else 1)
 
-    def _layout(self, spec: RunSpec, execution: Execution, times: int) -> Layout:
+    def _placement(self, spec: RunSpec, execution: Execution, times: int) -> Placement:
         machine = Machine("cpu", self.devices * times)
         if chip := CHIPS.get(self.chip):
             itemsize = 4 if spec.precision == "float32" else 2
             # The job files leave a share of a GPU's memory to NCCL and the driver.
             memory = chip.memory / chip.devices * (0.92 if self.platform == "gpu" else 1)
             machine = Machine(self.platform, self.devices * times, memory, itemsize)
-        return choose_layout(spec.model, spec.optimizer.name, spec.batch, execution, machine)
+        return choose_placement(spec.model, spec.optimizer.name, spec.batch, execution, machine)
 
-    def layout(self, spec: RunSpec, execution: Execution) -> Layout:
+    def placement(self, spec: RunSpec, execution: Execution) -> Placement:
         try:
-            return self._layout(spec, execution, 1)
+            return self._placement(spec, execution, 1)
         except InputError as error:
             problem = f"run {spec.id} does not fit {self.chips} × {self.chip}: {error}."
         for times in (2**power for power in range(1, 11)):
             with contextlib.suppress(InputError):
-                self._layout(spec, execution, times)
+                self._placement(spec, execution, times)
                 problem += f" It would fit {self.chips * times} of these chips."
                 break
         raise InputError(problem)
 
-    def hours(self, spec: RunSpec, layout: Layout) -> float:
+    def hours(self, spec: RunSpec, placement: Placement) -> float:
         """At the assumed MFU. Chips that the batch is too small to fill are paid for all the same."""
         peak = CHIPS[self.chip].flops if self.chip in CHIPS else 5e10
         return (
-            flops_per_token(spec.model) * spec.tokens * layout.rows / spec.batch / (self.chips * peak * self.mfu) / 3600
+            flops_per_token(spec.model)
+            * spec.tokens
+            * placement.rows
+            / spec.batch
+            / (self.chips * peak * self.mfu)
+            / 3600
         )
 
     def describe(self, spec: RunSpec, execution: Execution) -> dict[str, Any]:
-        layout = self.layout(spec, execution)
+        placement = self.placement(spec, execution)
         return {
-            "mesh": dict(zip(("data", "fsdp", "tensor"), layout.mesh, strict=True)),
-            "micro_batch": layout.micro_batch,
-            "remat": layout.remat,
-            "idle_share": 1 - spec.batch / layout.rows,
-            "state_bytes": layout.state_bytes * self.devices // self.chips,
-            "working_bytes_estimate": layout.working_bytes * self.devices // self.chips,
-            "chip_hours": self.hours(spec, layout) * self.chips,
+            "mesh": placement.mesh.sizes,
+            "micro_batch": placement.micro_batch,
+            "remat": placement.remat,
+            "idle_share": 1 - spec.batch / placement.rows,
+            "state_bytes": placement.state_bytes * self.devices // self.chips,
+            "working_bytes_estimate": placement.working_bytes * self.devices // self.chips,
+            "chip_hours": self.hours(spec, placement) * self.chips,
         }
 
 

@@ -75,7 +75,7 @@ def status(folder: StudyFolder) -> list[dict[str, Any]]:
         return row(run.id, place, place.progress(), run.spec.schedule.steps, run.id) | {"params": run.params}
 
     def of_unit(unit: ScoreJob) -> dict[str, Any]:
-        place, progress = folder.unit(unit.id), folder.tuned(unit.id).progress()
+        place, progress = folder.unit(unit.id), folder.finetuned(unit.id).progress()
         in_job = next((name for name in (unit.id, *unit.candidates) if jobs.get(name) == "live"), unit.id)
         if not progress and place.claims() and jobs.get(in_job) == "live":  # an evaluation makes no reports
             progress = {"step": 0, "time": time.time(), "stopped": False}

@@ -18,7 +18,7 @@ def work(folder: StudyFolder, job: str) -> None:
     launch = read_launch(folder, name)
     if launch.name != name or not (index.isdecimal() and int(index) < len(launch.jobs)):
         raise InputError(f"{folder.path} has no job {job}")
-    if launch.code != code.digest():
+    if launch.code != code.Snapshot().digest():
         raise InputError(f"this is not the code that {name} was launched with")
     if launch.study:
         Sweep(validate(Study, launch.study, name), launch.base or "", folder).prepare_share(

@@ -137,9 +137,12 @@ class Preparation:
         self._files |= files
         return dataclasses.replace(part, files=files)
 
+    def stamps(self) -> dict[str, str]:
+        return {name: storage.stamp(path) for name, path in self._files.items()}
+
     def changed_since(self, store: TokenStore) -> list[str]:
         """The files that were added, removed or edited. Only one that has been touched is read."""
-        stamps = {name: storage.stamp(path) for name, path in self._files.items()}
+        stamps = self.stamps()
         touched = [name for name in stamps if stamps[name] != store.inputs.get(name, {}).get("stamp")]
         now = {}
         if touched:
@@ -227,7 +230,7 @@ class Preparation:
 
     def build(self, folder: str, index: int = 0, jobs: int = 1) -> None:
         """Does the share of job number `index`. Whichever job ends last commits the store."""
-        stamps = {name: storage.stamp(path) for name, path in self._files.items()}
+        stamps = self.stamps()
         self._drop_copies()
         with progress_bar("Sampling the text", None, "bytes") as progress:
             exclusion, sets, sample = self._sample(progress)

@@ -57,6 +57,9 @@ class Backend:
         return jax.jit(on_mesh, compiler_options=self.compiler_options, **options)
 
 
+PLAIN = Backend("cpu", "float32")  # on any device: no fused kernel, and no rounding
+
+
 def _has_fast_bfloat16(device: jax.Device) -> bool:
     if device.platform == "cpu":
         features = Path("/proc/cpuinfo")

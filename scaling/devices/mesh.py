@@ -1,4 +1,4 @@
-"""The devices, their mesh, and the one table that says how arrays are split over it."""
+"""The mesh of devices, and arrays sharded over it by their logical axes."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,22 +11,16 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-AXES = ("data", "fsdp", "tensor")
-RULES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
-    "embed": ("fsdp",),  # a parameter's side that faces the residual stream
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
-}
-Axes = Sequence[str | None]
+from scaling.config import MeshConfig
+from scaling.devices.axes import Axes, Parameter, mesh_axes, shards
+
 AnyMesh = Mesh | AbstractMesh
 Abstract = dict[str, jax.ShapeDtypeStruct]
 T = TypeVar("T")
 _mapped_axes = ContextVar[tuple[str, ...]]("mapped_axes", default=())  # those that a `vmap` has taken
 
 
-def device_grid(shape: tuple[int, int, int], devices: Sequence[jax.Device]) -> np.ndarray:
+def device_grid(shape: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
     """The slow links, between TPU slices or GPU nodes, go to the earliest axes: those that talk least."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
@@ -38,38 +32,38 @@ def device_grid(shape: tuple[int, int, int], devices: Sequence[jax.Device]) -> n
     return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
-def make_mesh(shape: tuple[int, int, int]) -> Mesh:
-    grid = device_grid(shape, jax.devices()[: math.prod(shape)])
-    # Automatic axes: the compiler places what the table leaves open, and Flax and Optax work unchanged.
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    grid = device_grid(list(config.sizes.values()), (devices or jax.devices())[: config.devices])
+    return Mesh(grid, tuple(config.sizes), axis_types=abstract_mesh(config).axis_types)
 
 
-def _split_over(axis: str | None, mesh: AnyMesh | None) -> dict[str, int]:
+def abstract_mesh(config: MeshConfig) -> AbstractMesh:
+    # Automatic axes: the compiler places what the rules leave open, and Flax and Optax work unchanged.
+    return AbstractMesh(tuple(config.sizes.values()), tuple(config.sizes), (AxisType.Auto,) * len(config.sizes))
+
+
+def _free_axes(mesh: AnyMesh | None) -> dict[str, int]:
     sizes = (mesh or jax.sharding.get_abstract_mesh()).shape
-    return {name: sizes[name] for name in RULES.get(axis or "", ()) if name in sizes and name not in _mapped_axes.get()}
+    return {name: size for name, size in sizes.items() if name not in _mapped_axes.get()}
 
 
 def ways(axis: str | None, mesh: AnyMesh | None = None) -> int:
-    """Into how many parts a logical axis is split, on this mesh or the current one."""
-    return math.prod(_split_over(axis, mesh).values())
+    """Into how many shards a logical axis is split, on this mesh or the current one."""
+    return shards(axis, _free_axes(mesh))
 
 
 def partition(axes: Axes, shape: Sequence[int], mesh: AnyMesh | None = None) -> PartitionSpec:
-    """An axis that does not split evenly, as GPT-2's vocabulary of 50,257, stays whole."""
-    splits = [
-        () if size % ways(axis, mesh) else _split_over(axis, mesh) for axis, size in zip(axes, shape, strict=True)
-    ]
-    return PartitionSpec(*(tuple(names) or None for names in splits))
+    return PartitionSpec(*(names or None for names in mesh_axes(axes, shape, _free_axes(mesh))))
 
 
 def sharding(axes: Axes, shape: Sequence[int], mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, partition(axes, shape, mesh))
 
 
-def abstract_params(layout: Mapping[str, tuple[tuple[int, ...], Axes]], mesh: AnyMesh) -> Abstract:
+def abstract_params(parameters: Mapping[str, Parameter], mesh: AnyMesh) -> Abstract:
     return {
         name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(axes, shape, mesh))
-        for name, (shape, axes) in layout.items()
+        for name, (shape, axes) in parameters.items()
     }
 
 
@@ -110,13 +104,13 @@ def per_matrix(function: Callable[[jax.Array], jax.Array], axes: Axes, stack: ja
         return function(stack)
     sizes, spec = mesh.shape, partition(axes, stack.shape)
     sides = {name: side for side, names in enumerate(spec) for name in jax.tree.leaves(names) if sizes[name] > 1}
-    shards = math.prod(sizes[name] for name in sides)
+    parts = math.prod(sizes[name] for name in sides)
     # Replicas share the work too, in teams that it divides among evenly.
-    team = math.gcd(sizes["data"], -(-len(stack) // shards))
+    team = math.gcd(sizes["data"], -(-len(stack) // parts))
     teams = np.arange(sizes["data"]).reshape(-1, team).tolist()
 
     def on_device(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, -len(x) % shards), (0, 0), (0, 0)])
+        x = jnp.pad(x, [(0, -len(x) % parts), (0, 0), (0, 0)])
         x = x.reshape(team, -1, *x.shape[1:])[jax.lax.axis_index("data") % team]
         for name, side in sides.items():
             # Without the barrier, jax 0.10's compiler gives the parts different layouts, and then refuses them.

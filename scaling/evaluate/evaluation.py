@@ -224,7 +224,7 @@ class Evaluation:
             "digests": {
                 "model": model.stored.digest,
                 "items": digest_of([self.documents, self.items, drawn]),
-                "code": digest_of(provenance.code_digests(provenance.SCORING)),
+                "code": digest_of(provenance.of_model(model.config, provenance.SCORING).digests),
             },
         }
         name = re.sub(r"[^\w.-]+", "_", task.name)

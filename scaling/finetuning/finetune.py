@@ -12,17 +12,17 @@ import numpy as np
 
 from scaling.config import Execution
 from scaling.devices import hosts
-from scaling.devices.backend import describe_devices, use_compilation_cache
-from scaling.errors import InputError
+from scaling.devices.backend import use_compilation_cache
+from scaling.errors import Diverged, InputError
 from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.metrics import METRICS, estimate
 from scaling.evaluate.protocol import Protocol, Result
 from scaling.evaluate.task import Task, load_task
 from scaling.finetuning.examples import NEW_TOKENS, Example, encode, to_example
 from scaling.finetuning.options import Finetuning
-from scaling.finetuning.predictor import TunedModel
+from scaling.finetuning.predictor import FinetunedModel
 from scaling.finetuning.training import Training
-from scaling.finetuning.trials import Trial, TuningFolder
+from scaling.finetuning.trials import FinetuneFolder, Trial
 from scaling.hub.loading import open_model
 from scaling.hub.trained import describe_model
 from scaling.inference.language_model import LanguageModel
@@ -32,15 +32,15 @@ from scaling.io import storage
 from scaling.io.numbers import fold
 from scaling.io.settings import digest_of, validate
 from scaling.runs import provenance
+from scaling.runs.life_cycle import carry_out
 from scaling.runs.records import Record
 from scaling.spec.counts import count_parameters
-from scaling.train.loop import Diverged
 
 log = logging.getLogger(__name__)
 
 
 def draw_examples(evaluation: Evaluation, settings: Finetuning) -> tuple[list[Example], list[Example]]:
-    """Those to train on and those that select a rate, both from the training split."""
+    """Those to train on and those that select a learning rate, both from the training split."""
     task, dataset = evaluation.task, evaluation.dataset
     rows = list(dataset.rows(split := dataset.training_split()))
     order = np.random.default_rng([settings.seed, 0]).permutation(len(rows))[: settings.examples]
@@ -65,7 +65,7 @@ class _Finetune:
     """Reads and checks all the data when it is made."""
 
     def __init__(
-        self, base: StoredModel, evaluation: Evaluation, out: TuningFolder, settings: Finetuning, execution: Execution
+        self, base: StoredModel, evaluation: Evaluation, out: FinetuneFolder, settings: Finetuning, execution: Execution
     ) -> None:
         self.base, self.evaluation, self.out, self.asked, self.execution = base, evaluation, out, settings, execution
         self.settings = settings = settings.for_model(base.config, base.optimizer)
@@ -77,6 +77,7 @@ class _Finetune:
         ends = base.vocabulary.ends or (base.vocabulary.start,)
         self.vocabulary = dataclasses.replace(base.vocabulary, ends=ends, answers_apart=not task.choices)
         self.longest = min(settings.max_tokens or base.config.context, base.config.context)
+        self.code = provenance.of_model(self.config, provenance.FINETUNING, parts=settings.parts)
         self.name = base.name + (" (from scratch)" if settings.from_scratch else "")
 
     def description(self) -> Record:
@@ -96,12 +97,12 @@ class _Finetune:
                 "settings": self.settings.digest(),
                 "training": digest_of([self.trained, self.held_out]),
                 "items": digest_of(self.items),
-                "code": digest_of(provenance.code_digests(provenance.FINETUNING)),
             },
+            "code": self.code.record(),
         }
 
-    def _open(self, trial: int) -> TunedModel:
-        return TunedModel(self.out.path, mesh=self.execution.mesh, trial=trial)
+    def _open(self, trial: int) -> FinetunedModel:
+        return FinetunedModel(self.out.path, mesh=self.execution.mesh, trial=trial)
 
     def _held_out_scores(self, trial: int) -> dict[str, float]:
         """In the order in which they decide. More is better."""
@@ -119,10 +120,10 @@ class _Finetune:
         if result := hosts.from_leader(trial.result):
             return {key: value for key, value in result.items() if key != "version"}
         try:
-            training.run(f"{self.name}, {self.task.name}, rate {rate:g}", rate, trial, claim)
+            training.run(f"{self.name}, {self.task.name}, learning rate {rate:g}", rate, trial, claim)
             result = {"status": "done", "held_out": self._held_out_scores(number) if self.held_out else {}}
         except Diverged as error:
-            result = {"status": "diverged", "reason": f"with the rate {rate:g}, {error}"}
+            result = {"status": "diverged", "reason": f"with the learning rate {rate:g}, {error}"}
         seconds = max([row["seconds"] for row in hosts.from_leader(trial.metrics)], default=0)
         result |= {"rate": rate, "seconds": seconds}
         hosts.from_leader(functools.partial(trial.finish, result))
@@ -169,20 +170,17 @@ class _Finetune:
             "items_seen": seen,
             "steps": training.batches.steps,
             "tokens": training.batches.tokens,
-            "precision": training.trainer.model.backend.precision,
-            "layout": dataclasses.asdict(training.layout),
-            "hardware": describe_devices(),
-            "software": provenance.software(),
+            "layout": training.placement.record(),
         }
 
+    def keep_sources(self) -> None:
+        self.base.vocabulary.tokenizer.save(self.out.path)
+        self.out.keep_plugins([*self.config.parts, *self.settings.parts])
 
-def _finish(out: TuningFolder, claim: int, outcome: Record) -> Record | None:
-    out.check_claim(claim)
-    out.finish(outcome)
-    for number in range(len(outcome["trials"])):
-        if number != outcome.get("trial"):
-            storage.remove(out.file("trials", str(number), "checkpoints"))
-    return out.result()
+    def clean_up(self, outcome: Record) -> None:
+        for number in range(len(outcome["trials"])):
+            if number != outcome.get("trial"):
+                storage.remove(self.out.file("trials", str(number), "checkpoints"))
 
 
 def finetune(
@@ -198,7 +196,7 @@ def finetune(
 ) -> Result:
     """Tunes `model` on the task's training split, saves it in `out`, and scores the first `limit` reported items.
 
-    Every process of a job calls it. It does only what `out` lacks, and raises `Diverged` if no rate gave a model.
+    Every process of a job calls it. It does only what `out` lacks, and raises `Diverged` if every trial does.
     """
     hosts.connect()
     use_compilation_cache()
@@ -211,21 +209,12 @@ def finetune(
     evaluation = Evaluation(task, protocol, None if data is None else storage.absolute(data))
     base = model if isinstance(model, StoredModel) else open_model(model, step)
     evaluation.check(LanguageModel(base, mesh=execution.mesh))
-    folder = TuningFolder(storage.absolute(out))
+    folder = FinetuneFolder(storage.absolute(out))
     work = _Finetune(base, evaluation, folder, settings, execution)
-
-    def start() -> int:
-        base.vocabulary.tokenizer.save(folder.path)
-        return folder.claim()
-
-    hosts.from_leader(lambda: folder.begin(work.description()))
-    if (outcome := hosts.from_leader(folder.result)) is None:
-        claim = hosts.from_leader(start)
-        try:
-            outcome = hosts.from_leader(functools.partial(_finish, folder, claim, work.run(claim))) or {}
-        except Exception as error:
-            folder.report_failure(error)
-            raise
+    hosts.from_leader(lambda: folder.begin(work.description(), work.code))
+    if hosts.from_leader(folder.result) is None:
+        carry_out(folder, settings.precision, work.keep_sources, work.run, work.clean_up)
+    outcome = hosts.from_leader(folder.result) or {}
     if outcome["status"] != "done":
-        raise Diverged(f"the fine-tune in {folder.path} diverged: {outcome['reason']}. Give a lower rate")
+        raise Diverged(f"the fine-tune in {folder.path} diverged: {outcome['reason']}. Give a lower learning rate")
     return Result(**outcome["result"])

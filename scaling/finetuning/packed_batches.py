@@ -65,6 +65,7 @@ class Costs(NamedTuple):
     shards: int  # the rows are a multiple of this
     width: int  # of the model; a token in a row twice as long as this takes about double the time
     compile_tokens: float  # as many take as long as compiling one more shape
+    shares_rows: bool = True  # False if each sequence is run by itself, at the length of its row
 
 
 class Batches:
@@ -88,7 +89,8 @@ class Batches:
 
         # Numbers with many divisors, so that the rows split into micro-batches of a good size.
         counts = {costs.shards * (odd << power) for odd in (1, 3) for power in range(batch.bit_length())}
-        _, self.rows, narrow = min(weigh(rows) for rows in counts if rows < 2 * batch or rows == costs.shards)
+        counts = counts if costs.shares_rows else {costs.shards * -(-batch // costs.shards)}
+        _, self.rows, narrow = min(weigh(rows) for rows in counts if rows < 2 * batch or rows == min(counts))
         self._row_of = _fill_rows(amounts[0], self.rows)
         needs = np.stack([_fullest(x, self._row_of) for x in amounts], 1)
         self._shapes = np.where(needs[:, :1] <= narrow, needs[needs[:, 0] <= narrow].max(0), needs.max(0))

@@ -24,7 +24,7 @@ from scaling.finetuning.examples import Encoded, Example, encode, to_example
 from scaling.finetuning.packed_batches import Batches, Packed
 from scaling.finetuning.sharding import costs_for, place
 from scaling.finetuning.task_head import TaskObjective
-from scaling.hub.trained import TUNING, open_tuned
+from scaling.hub.trained import FINETUNE_RECORD, open_finetuned
 from scaling.inference.language_model import LanguageModel, MeshLike
 from scaling.inference.runner import compile_on
 from scaling.inference.scoring import check_numbers
@@ -42,14 +42,17 @@ def _logits(model: Model, params: Params, rows: Packed, *, objective: TaskObject
     return objective.forward(model, params, rows)[1]
 
 
-class TunedModel:
+class FinetunedModel:
     def __init__(
         self, folder: storage.PathLike, dtype: str = "float32", mesh: MeshLike = None, trial: int | None = None
     ) -> None:
         run = RunFolder(storage.absolute(folder))
-        self.language_model = LanguageModel(open_tuned(run, trial), dtype, mesh)
-        description = storage.read_json(run.file(TUNING))
-        self.task, self.longest = validate(Task, description["task"], run.file(TUNING)), description["max_tokens"]
+        self.language_model = LanguageModel(open_finetuned(run, trial), dtype, mesh)
+        description = storage.read_json(run.file(FINETUNE_RECORD))
+        self.task, self.longest = (
+            validate(Task, description["task"], run.file(FINETUNE_RECORD)),
+            description["max_tokens"],
+        )
         if "answers_apart" not in description["model"] and is_template(text := self.task.description):
             # Up to 0.3.0 a description was not filled in, so the model learnt it as it was typed.
             self.task = self.task.model_copy(update={"description": f"{{% raw %}}{text}{{% endraw %}}"})
@@ -58,7 +61,7 @@ class TunedModel:
 
     @functools.cached_property
     def _params(self) -> Params:
-        like = abstract_params(self._objective.layout(self._model), self.language_model.mesh)
+        like = abstract_params(self._objective.parameters(self._model), self.language_model.mesh)
         return self.language_model.stored.read(like)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
@@ -137,8 +140,8 @@ class TunedModel:
         )
 
 
-def load_tuned(folder: storage.PathLike, dtype: str = "float32", *, mesh: MeshLike = None) -> TunedModel:
+def load_tuned(folder: storage.PathLike, dtype: str = "float32", *, mesh: MeshLike = None) -> FinetunedModel:
     """Opens the folder of a finished fine-tune. `dtype` and `mesh` are as in `load`."""
     hosts.connect()
     use_compilation_cache()
-    return TunedModel(folder, dtype, mesh)
+    return FinetunedModel(folder, dtype, mesh)

@@ -1,6 +1,6 @@
 """The task head, and the loss that fine-tuning minimizes: the task's, plus λ times the language model's."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -10,11 +10,14 @@ import optax
 from jaxtyping import Array, Float
 
 from scaling.config import UNSCORED
-from scaling.devices.mesh import Axes
+from scaling.devices.axes import Parameter
 from scaling.evaluate.task import Task
 from scaling.finetuning.examples import NEW_TOKENS
 from scaling.finetuning.packed_batches import ABSENT, Packed
-from scaling.model import Dropout, Model, Packing, Params, drop, summed_loss
+from scaling.model import Model, Params
+from scaling.model.loss import Metrics, summed_loss
+from scaling.model.packing import Dropout, Packing, drop, one_sequence_per_row
+from scaling.train.objective import MicroBatchLoss
 
 _HEAD_SITE = 2**31 - 1  # of dropout; the embedding's is 0, and the blocks' follow
 
@@ -33,12 +36,12 @@ class TaskObjective:
         chooses = task.input_form == "multiple_choice"
         return cls(1 if chooses or task.values else len(task.classes), chooses, aux_weight, dropout)
 
-    def layout(self, model: Model) -> dict[str, tuple[tuple[int, ...], Axes]]:
-        head: dict[str, tuple[tuple[int, ...], Axes]] = {
-            "task_head": ((model.config.width, self.outputs), (None, None)),
-            "task_bias": ((self.outputs,), (None,)),
+    def parameters(self, model: Model) -> dict[str, Parameter]:
+        head = {
+            "task_head": Parameter((model.config.width, self.outputs), (None, "classes")),
+            "task_bias": Parameter((self.outputs,), (None,)),
         }
-        return model.layout | (head if self.outputs else {})
+        return model.parameters | (head if self.outputs else {})
 
     def draws(self, model: Model, seed: int) -> Float[np.ndarray, "rows width"]:
         """The random numbers that `with_head` takes."""
@@ -48,7 +51,11 @@ class TaskObjective:
     def forward(self, model: Model, params: Params, rows: Packed) -> tuple[Array, Float[Array, "rows examples logits"]]:
         """The last states, and each example's logits of its classes or choices, or its one score."""
         dropout = Dropout(self.dropout, rows.seeds) if self.dropout else None
-        hidden = model.hidden(params, rows.tokens, Packing(rows.positions, dropout))
+        forward, packing = functools.partial(model.hidden, params), Packing(rows.positions, dropout)
+        if model.is_cached:
+            hidden = forward(rows.tokens, packing)
+        else:
+            hidden = one_sequence_per_row(forward, rows.tokens, packing, rows.extracts[0].size, model.config.context)
         if not self.outputs:
             return hidden, jnp.zeros((*rows.labels.shape, 0))
         states = jax.vmap(lambda row, at: row[at])(hidden, rows.extracts).astype(jnp.float32)
@@ -63,10 +70,10 @@ class TaskObjective:
             return hidden, logits[:, :, 0]
         return hidden, jnp.where(rows.extracts == ABSENT, -1e30, logits[..., 0])
 
-    def share_of(self, model: Model, batch: Packed) -> Callable[[Params, Packed], Float[Array, ""]]:
+    def micro_batch_loss(self, model: Model, batch: Packed) -> MicroBatchLoss:
         examples, tokens = (batch.extracts[..., 0] != ABSENT).sum(), (batch.targets != UNSCORED).sum()
 
-        def share(params: Params, rows: Packed) -> Float[Array, ""]:
+        def of_rows(params: Params, rows: Packed) -> tuple[Float[Array, ""], Metrics]:
             (hidden, logits), loss = self.forward(model, params, rows), jnp.zeros(())
             if self.outputs:
                 if self.outputs == 1 and not self.across_sequences:
@@ -77,9 +84,9 @@ class TaskObjective:
             if self.aux_weight:
                 states = jax.vmap(lambda row, at: row[at])(hidden, rows.predictors)
                 loss += self.aux_weight * summed_loss(states, model.head(params), rows.targets, model.backend) / tokens
-            return loss
+            return loss, {"loss": loss}
 
-        return share
+        return of_rows
 
 
 def with_head(model: Model, params: Params, draws: Float[Array, "rows width"]) -> Params:

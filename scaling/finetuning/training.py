@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from scaling.config import Execution, ModelConfig
+from scaling.config import Execution, ModelConfig, OptimizerConfig
 from scaling.devices import hosts, signals
 from scaling.devices.backend import choose_backend, peak_flops
 from scaling.devices.mesh import abstract_params, make_mesh
+from scaling.errors import Diverged
 from scaling.evaluate.task import Task
 from scaling.finetuning.examples import Encoded
 from scaling.finetuning.options import Finetuning
@@ -20,11 +21,12 @@ from scaling.finetuning.sharding import costs_for, place
 from scaling.finetuning.task_head import TaskObjective, with_head
 from scaling.inference.stored import StoredModel
 from scaling.model import Model, Params
+from scaling.optimizers import pack_hyperparameters
 from scaling.runs import checkpoint
 from scaling.runs.records import RunFolder
 from scaling.spec.counts import flops_per_token
-from scaling.spec.placement import choose_layout
-from scaling.train.loop import Diverged, Job, Loop
+from scaling.spec.placement import choose_placement
+from scaling.train.loop import Job, Loop
 from scaling.train.setup import this_machine
 from scaling.train.step import State, shared_trainer
 
@@ -38,7 +40,7 @@ def _first_params(model: Model, pretrained: Params | None, seed: Array, draws: A
 
 
 def check_ending(losses: Sequence[float], batch: int) -> None:
-    """A rate that is far too high can wreck a model and still leave its loss finite."""
+    """A learning rate that is far too high can wreck a model and still leave its loss finite."""
     count = -(-16 // batch)  # steps with enough examples to tell
     start, end = np.mean(losses[:count]), np.median(losses[-max(3 * count, len(losses) // 10) :])
     if len(losses) > count and end > 1.2 * start + 0.2:
@@ -46,7 +48,7 @@ def check_ending(losses: Sequence[float], batch: int) -> None:
 
 
 class Training:
-    """What the trials of a fine-tune share: all but the rate. `settings` are those of `Finetuning.for_model`."""
+    """What the trials of a fine-tune share: all but the learning rate. `settings` come from `for_model`."""
 
     def __init__(
         self,
@@ -63,36 +65,37 @@ class Training:
         shards = max(1, machine.devices // mesh.tensor) if mesh else machine.devices
         costs = costs_for(config, shards)
         self.batches = Batches(examples, settings.batch, settings.epochs, settings.seed, costs)
-        optimizer = settings.optimizer or "adamw"
+        optimizer = settings.optimizer_at(settings.rate[0], config).name
         as_rows = config.model_copy(update={"context": self.batches.longest_row})
-        layout = choose_layout(as_rows, optimizer, self.batches.rows, execution, machine)
+        placement = choose_placement(as_rows, optimizer, self.batches.rows, execution, machine)
         # Unrolled layers take longer to compile, which only a long run wins back.
-        unroll = layout.unroll and self.batches.tokens > costs.compile_tokens
-        self.layout = layout = dataclasses.replace(layout, unroll=unroll)
-        model = Model(config, choose_backend(settings.precision), layout.remat, layout.unroll)
-        self.trainer = shared_trainer(model, optimizer, make_mesh(layout.mesh), objective)
+        unroll = placement.unroll and self.batches.tokens > costs.compile_tokens
+        self.placement = placement = dataclasses.replace(placement, unroll=unroll)
+        model = Model(config, choose_backend(settings.precision), placement.remat, placement.unroll)
+        self.trainer = shared_trainer(model, optimizer, make_mesh(placement.mesh), objective)
 
-    def first_state(self) -> State:
+    def first_state(self, optimizer: OptimizerConfig) -> State:
         model, seed, pretrained = self.trainer.model, self.settings.seed, None
         if not self.settings.from_scratch:
-            layout = Model(self.base.config, model.backend).layout
-            pretrained = self.base.read(abstract_params(layout, self.trainer.mesh))
+            parameters = Model(self.base.config, model.backend).parameters
+            pretrained = self.base.read(abstract_params(parameters, self.trainer.mesh))
         draws = self.objective.draws(model, seed) if self.objective.outputs else None
-        return self.trainer.start(_first_params, pretrained, seed, draws)
+        return self.trainer.start(_first_params, pack_hyperparameters(optimizer), pretrained, seed, draws)
 
     def batch(self, step: int) -> Packed:
-        return place(self.batches.packed(step, self.layout.rows), self.trainer.mesh, self.layout.micro_batches)
+        return place(self.batches.packed(step, self.placement.rows), self.trainer.mesh, self.placement.micro_batches)
 
     def job(self, title: str, rate: float) -> Job:
         model, batches = self.trainer.model, self.batches
         # Attention is left out of the count, and so is the language model's head where it does not run.
         counted = model.config.model_copy(update={"context": 1} | ({} if self.objective.aux_weight else {"vocab": 1}))
+        optimizer = self.settings.optimizer_at(rate, model.config)
         return Job(
             title=title,
             trainer=self.trainer,
-            optimizer=self.settings.optimizer_at(rate, model.config),
+            optimizer=optimizer,
             schedule=self.settings.schedule(batches.steps),
-            init=self.first_state,
+            init=lambda: self.first_state(optimizer),
             batch=self.batch,
             batch_tokens=round(batches.tokens / batches.steps),
             validate=lambda params: {},

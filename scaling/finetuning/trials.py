@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from scaling.errors import InputError
 from scaling.io import storage
-from scaling.runs.records import VERSION, Record, RunFolder
+from scaling.runs.provenance import Fingerprint
+from scaling.runs.records import Record, RunFolder
 
 _PARTS = {
     "base": "base model",
@@ -12,37 +13,37 @@ _PARTS = {
     "settings": "choice of settings",
     "training": "set of training examples",
     "items": "set of reported items",
-    "code": "version of scaling's source",
 }
 _OF_ANY_WORKER = {"claims", "failure.json", "progress.json"}
 
 
 @dataclass(frozen=True)
-class TuningFolder(RunFolder):
+class FinetuneFolder(RunFolder):
     described_in: str = "finetune.json"
 
     def description(self) -> Record | None:
         return self.read(self.described_in, ("digests",), self.start_again)
 
-    def begin(self, description: Record) -> None:
+    def begin(self, description: Record, code: Fingerprint) -> None:
         """Takes a new or empty folder, or one that was begun with the same inputs."""
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise InputError(f"{self.path} is a file; choose a new or empty folder")
         if (names := set(storage.names_in(self.path)) - _OF_ANY_WORKER) and self.described_in not in names:
             raise InputError(f"{self.path} holds something else; choose a new or empty folder")
         if not names:
-            storage.create(self.file(self.described_in), storage.json_bytes({"version": VERSION, **description}))
-        old, new = (self.description() or {})["digests"], description["digests"]
-        if changed := [words for part, words in _PARTS.items() if old.get(part) != new[part]]:
+            self.describe(description, self.described_in)
+        old, new = self.description() or {}, description["digests"]
+        changed = [words for part, words in _PARTS.items() if old["digests"].get(part) != new[part]]
+        if changed := changed or [f"version of {name}" for name in sorted(code.changes_since(old.get("code", {})))]:
             raise InputError(
                 f"{self.path} holds a fine-tune with another {' and another '.join(changed)}; "
-                "choose a new folder, or remove this one to tune again"
+                "choose a new folder, or remove this one to fine-tune again"
             )
 
 
 @dataclass(frozen=True)
 class Trial(RunFolder):
-    """The training at one rate. Its claims and its progress are the whole fine-tune's."""
+    """The training at one learning rate. Its claims and its progress are the whole fine-tune's."""
 
     whole: RunFolder
     steps_before: int

@@ -76,9 +76,9 @@ def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
 def _shards(stored: StoredModel, family: Family) -> Iterator[dict[str, np.ndarray]]:
     # Through the host's memory, which holds models that one accelerator does not.
     host = sharding([], [], jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], "host"))
-    layout = Model(stored.config, Backend("cpu", "float32")).layout
+    parameters = Model(stored.config, Backend("cpu", "float32")).parameters
     params = stored.read(
-        {name: jax.ShapeDtypeStruct(shape, np.float32, sharding=host) for name, (shape, _) in layout.items()}
+        {name: jax.ShapeDtypeStruct(shape, np.float32, sharding=host) for name, (shape, _) in parameters.items()}
     )
     parts: dict[str, dict[int, np.ndarray]] = {}
     for name, place in places(family, stored.config, params):

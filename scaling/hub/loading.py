@@ -7,7 +7,7 @@ from scaling.devices import hosts
 from scaling.devices.backend import use_compilation_cache
 from scaling.errors import InputError
 from scaling.hub.published import open_published
-from scaling.hub.trained import TUNING, open_run, open_tuned
+from scaling.hub.trained import FINETUNE_RECORD, open_finetuned, open_run
 from scaling.inference.language_model import LanguageModel, MeshLike
 from scaling.inference.stored import StoredModel
 from scaling.io import storage
@@ -23,8 +23,8 @@ def open_model(model: storage.PathLike, step: int | None = None) -> StoredModel:
         return open_run(RunFolder(storage.absolute(name)), step)
     if step is not None:
         raise InputError(f"only a run's folder has steps, and {name} is none")
-    if storage.exists(storage.join(name, TUNING)):
-        return open_tuned(RunFolder(storage.absolute(name)))
+    if storage.exists(storage.join(name, FINETUNE_RECORD)):
+        return open_finetuned(RunFolder(storage.absolute(name)))
     if StudyRuns(name).is_study():
         raise InputError(f"{name} is a whole study; name one of the folders in {storage.join(name, 'runs')}")
     if storage.exists(name) and not storage.exists(storage.join(name, "config.json")):

@@ -3,21 +3,23 @@
 import logging
 from collections.abc import Callable
 
+from scaling import plugins
 from scaling.config import ModelConfig
 from scaling.data.tokenizer import saved_tokenizer
 from scaling.devices import hosts
 from scaling.devices.mesh import Abstract
 from scaling.errors import Damaged, InputError
+from scaling.inference.checks import check_model
 from scaling.inference.stored import StoredModel
 from scaling.inference.text import Vocabulary
 from scaling.io import storage
 from scaling.io.settings import digest_of, validate
 from scaling.model import Params
-from scaling.runs import provenance
-from scaling.runs.records import VERSION, Record, RunFolder
+from scaling.runs import legacy, provenance
+from scaling.runs.records import PLUGIN_COPIES, VERSION, Record, RunFolder
 
 log = logging.getLogger(__name__)
-TUNING = "finetune.json"  # in a fine-tune's folder, what run.json is in a run's
+FINETUNE_RECORD = "finetune.json"  # in a fine-tune's folder, what run.json is in a run's
 
 
 def kept_steps(run: RunFolder) -> dict[int, str]:
@@ -47,6 +49,35 @@ def _weights(
     return digest_of([description, vocabulary.tokenizer.digest, checksums]), read
 
 
+def _check_code(folder: RunFolder, config: ModelConfig, description: Record) -> None:
+    """Weights mean something only to the code that trained them."""
+    if not (before := description.get("model_code")):
+        now, before = provenance.package_digests(provenance.FORWARD.traced), description.get("code", {})
+        is_same = legacy.is_equivalent(before, provenance.package_digests(" ".join(provenance.TRAINING)))
+        if not is_same and (
+            changed := [name for name in now if "/model/" in name and before.get(name, now[name]) != now[name]]
+        ):
+            log.warning(
+                "%s was trained with another %s, and now runs with today's.", folder.path, " and ".join(changed)
+            )
+        return
+    files = " and ".join(name for name in before if name.startswith(provenance.PLUGIN))
+    if any(part.name not in plugins.defined(kind) for kind, part in config.parts):
+        raise InputError(f"the model in {folder.path} needs {files}. Name it with --plugin FILE, or import it")
+    changes = (current := provenance.of_model(config)).changes_since(before)
+    if any(provenance.PLUGIN in change for change in changes):
+        raise InputError(
+            f"{folder.path} was trained with another version of {files}, which computes something else. "
+            f"Use that version, which is kept in {folder.file(PLUGIN_COPIES)}"
+        )
+    if changes:
+        log.warning(
+            "%s was trained with another %s, and now runs with today's.", folder.path, " and ".join(sorted(changes))
+        )
+    if not before.items() >= current.digests.items():  # the same forward pass may have another cached form
+        check_model(config)
+
+
 def open_run(run: RunFolder, step: int | None) -> StoredModel:
     spec, steps, description = run.spec(), kept_steps(run), run.description() or {}
     if step is None:
@@ -57,19 +88,22 @@ def open_run(run: RunFolder, step: int | None) -> StoredModel:
             log.warning("%s is not finished: this is step %d of %d.", run.path, step, spec.schedule.steps)
     if step not in steps:
         raise InputError(f"{run.path} has no checkpoint at step {step}; it has {', '.join(map(str, steps))}")
-    code, name = provenance.code_digests(), steps[step]
-    if changed := [file for file, old in description["code"].items() if "/model/" in file and code.get(file) != old]:
-        log.warning("%s was trained with another %s, and now runs with today's.", run.path, " and ".join(changed))
+    _check_code(run, spec.model, description)
     vocabulary = Vocabulary.of_run(saved_tokenizer(run.path))
     if vocabulary.tokenizer.vocab != spec.model.vocab:
         raise Damaged(f"the tokenizer in {run.path} is not the run's own. Restore it from its study's tokens folder.")
     return StoredModel(
-        spec.id, spec.model, vocabulary, *_weights(run, name, description, vocabulary), step, spec.optimizer.name
+        spec.id,
+        spec.model,
+        vocabulary,
+        *_weights(run, steps[step], description, vocabulary),
+        step,
+        spec.optimizer.name.name,
     )
 
 
 def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary, declared: dict[str, Record]) -> Record:
-    """What `open_tuned` needs besides the tokenizer's file and the weights."""
+    """What `open_finetuned` needs besides the tokenizer's file and the weights."""
     tokenizer = vocabulary.tokenizer
     return {
         "name": name,
@@ -78,14 +112,15 @@ def describe_model(name: str, config: ModelConfig, vocabulary: Vocabulary, decla
         "vocabulary": {"start": vocabulary.start, "ends": list(vocabulary.ends), "opening": list(vocabulary.opening)},
         "answers_apart": vocabulary.answers_apart,
         "declared": declared,
+        **({"model_code": provenance.of_model(config).record()} if plugins.used(config.parts) else {}),
     }
 
 
-def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
+def open_finetuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
     """The model of a fine-tune's folder: that of its selected trial, unless one is named."""
-    if not storage.exists(folder.file(TUNING)):
-        raise InputError(f"{folder.path} is not a fine-tune's folder: it has no {TUNING}")
-    description = storage.read_versioned(folder.file(TUNING), VERSION, ("model", "task"), folder.start_again)
+    if not storage.exists(folder.file(FINETUNE_RECORD)):
+        raise InputError(f"{folder.path} is not a fine-tune's folder: it has no {FINETUNE_RECORD}")
+    description = storage.read_versioned(folder.file(FINETUNE_RECORD), VERSION, ("model", "task"), folder.start_again)
     if trial is None:
         if (result := folder.result()) is None:
             raise InputError(f"the fine-tune in {folder.path} is not finished; run its command again")
@@ -101,6 +136,10 @@ def open_tuned(folder: RunFolder, trial: int | None = None) -> StoredModel:
         model.get("answers_apart", False),
     )
     vocabulary = Vocabulary(tokenizer, special["start"], tuple(special["ends"]), tuple(special["opening"]), apart)
-    config, (_, name) = validate(ModelConfig, model["config"], folder.file(TUNING)), max(kept_steps(run).items())
+    config, (_, name) = (
+        validate(ModelConfig, model["config"], folder.file(FINETUNE_RECORD)),
+        max(kept_steps(run).items()),
+    )
+    _check_code(folder, config, model)
     weights = _weights(run, name, description, vocabulary)
     return StoredModel(model["name"], config, vocabulary, *weights, declared=model.get("declared", {}))

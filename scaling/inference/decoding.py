@@ -15,12 +15,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from scaling.devices.mesh import constrain
-from scaling.inference.prefixes import PrefixTree
+from scaling.inference.prefixes import arrange
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import Strategy, distribution, logprobs_of, sample
 from scaling.inference.scoring import check_numbers, gather_states
 from scaling.inference.text import Vocabulary, Written
-from scaling.model import Cache, Model, Params
+from scaling.model import Model, Params, cached
+from scaling.model.cached import Cache
 
 Finish = Literal["end", "stop", "max_tokens", "context"]
 _HEADROOM = 64  # slots
@@ -110,7 +111,7 @@ class Search:
 
 def _gather_cache(model: Model, chunks: list[Cache], nodes: Int[Array, "rows slots"]) -> Cache:
     def gather(*parts: Array) -> Array:
-        by_node = jnp.stack(parts).swapaxes(2, 3).reshape(-1, model.config.kv_heads, model.config.head_dim)
+        by_node = jnp.stack(parts).swapaxes(2, 3).reshape(-1, *parts[0].shape[1::2])
         return constrain(by_node[nodes].swapaxes(1, 2), "batch", "heads", None, None)
 
     return jax.tree.map(gather, *chunks)
@@ -118,7 +119,7 @@ def _gather_cache(model: Model, chunks: list[Cache], nodes: Int[Array, "rows slo
 
 def _read_prompts(runner: Runner, prompts: Sequence[np.ndarray], slots: int) -> tuple[Array, list[Cache]]:
     """The state at each prompt's last token, and a cache in which each prompt starts its row."""
-    tree = PrefixTree(runner, prompts)
+    tree = arrange(runner, prompts)
     chunks = list(tree.run())
     states, caches = zip(*chunks, *chunks[:1] * (bucket(len(chunks)) - len(chunks)), strict=True)
     nodes = np.stack([np.pad(path, (0, slots - len(path)), "edge") for path in tree.nodes])
@@ -130,7 +131,7 @@ def _propose(
     model: Model, params: Params, states: Array, draw: tuple | None, *, options: int, known: int
 ) -> tuple[Int[Array, "rows options"], Float[Array, "rows options"]]:
     """The likeliest tokens, or one drawn; and their log-probabilities. Ids from `known` on only pad the vocabulary."""
-    logits = model.logits(params, states.reshape(-1, states.shape[-1]))
+    logits = cached.logits(model, params, states.reshape(-1, states.shape[-1]))
     if draw is not None:
         tokens = sample(distribution(logits[:, :known], *draw[:3]), *draw[3:])[:, None]
     else:
@@ -151,16 +152,20 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
         runner.compiled(_propose, to_host=True, static_argnames=("options", "known")), options=options, known=known
     )
     top_k = strategy.top_k if 0 < (strategy.top_k or 0) < known else None
-    shape = strategy.heat, top_k, None if strategy.top_p == 1 else strategy.top_p
+    shape = strategy.used_temperature, top_k, None if strategy.top_p == 1 else strategy.top_p
     rows = [searches[min(row, len(searches) - 1)] for row in range(runner.padded_rows(len(searches)))]
     used = max(len(search.prompt) for search in searches)
     at_most = used + beams * max(search.limit for search in searches)
-    states, cache = _read_prompts(runner, [search.prompt for search in rows], _capacity(used, at_most))
+    states, cache = _read_prompts(runner, [search.prompt for search in rows], slots := _capacity(used, at_most))
     lengths = np.array([len(search.prompt) for search in rows])
-    seen = np.arange(cache[0][0].shape[2]) < lengths[:, None, None]  # [row, beam, slot]
+    seen = np.arange(slots) < lengths[:, None, None]  # [row, beam, slot]
     real = len(searches)  # the rows after these only fill the batch
     for step in range(strategy.max_tokens):
-        draw = (*shape, strategy.seed, np.array([search.number for search in rows]), step) if strategy.heat else None
+        draw = (
+            (*shape, strategy.seed, np.array([search.number for search in rows]), step)
+            if strategy.used_temperature
+            else None
+        )
         tokens, logprobs = (
             x.reshape(len(rows), -1, options) for x in jax.device_get(propose(runner.params, states, draw))
         )
@@ -174,6 +179,11 @@ def decode(runner: Runner, searches: Sequence[Search], strategy: Strategy, known
         yield
         if not (going := [row for row, search in enumerate(rows[:real]) if search.live]):
             return
+        if not runner.model.is_cached:
+            written = [[beam.tokens for beam in search.live] + [[]] * (beams - len(search.live)) for search in rows]
+            whole = [np.array([*s.prompt, *new], np.int32) for s, own in zip(rows, written, strict=True) for new in own]
+            states, _ = _read_prompts(runner, whole, max(map(len, whole)))
+            continue
         # The cache grows as it fills, and the batch shrinks once three quarters of it have ended.
         kept = np.arange(len(rows))
         slots = seen.shape[2] if used + beams <= seen.shape[2] else _capacity(used + beams, at_most)

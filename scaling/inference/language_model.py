@@ -13,6 +13,7 @@ from scaling.config import MeshConfig, ModelConfig, Precision
 from scaling.data.tokenizer import Tokenizer
 from scaling.devices.backend import choose_backend
 from scaling.errors import InputError
+from scaling.inference.checks import check_model
 from scaling.inference.decoding import Generation, Search, decode
 from scaling.inference.runner import Runner, bucket, choose_mesh
 from scaling.inference.sampling import Strategy
@@ -49,6 +50,7 @@ class LanguageModel:
         def read(like: dict[str, jax.ShapeDtypeStruct]) -> Params:
             return {name: jax.device_put(params[name], wanted.sharding) for name, wanted in like.items()}
 
+        check_model(config)
         return cls(StoredModel("model", config, Vocabulary.of_run(tokenizer), uuid.uuid4().hex, read), dtype, mesh)
 
     @functools.cached_property

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from scaling.inference.runner import NOWHERE, Runner, bucket
-from scaling.model import Cache, Model
+from scaling.model import Model, Params
+from scaling.model.cached import Cache
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 256, 512  # tokens of one lane
 _ACCELERATOR_LANES = 16
@@ -48,7 +49,7 @@ class PrefixTree:
         fresh = np.array([len(sequence) for sequence in ordered]) - shared
         longest, total = max(map(len, sequences)), int(fresh.sum())
         self.chunk = _CPU_CHUNK if runner.on_cpu else _ACCELERATOR_CHUNK
-        # A lane is worth its copy of the shared prefix only if it is a good deal longer.
+        # A lane pays for its copy of the shared prefix only if it is a good deal longer.
         wanted = bucket(total // (runner.shards * 4 * max(longest, self.chunk)))
         self.lanes = runner.most_rows(longest + self.chunk, 1 if runner.on_cpu else min(wanted, _ACCELERATOR_LANES))
         lanes = np.minimum((np.cumsum(fresh) - fresh) * self.lanes // total, self.lanes - 1)
@@ -87,3 +88,31 @@ class PrefixTree:
             if size < chunk:
                 states, new = jnp.pad(states, [(0, 0), (0, chunk - size), (0, 0)]), runner.resize(new, lanes, chunk)
             yield states, new
+
+
+def _whole(model: Model, params: Params, tokens: Int[Array, "lanes time"]) -> Float[Array, "lanes time width"]:
+    return model.hidden(params, jnp.asarray(tokens))
+
+
+class WholeSequences:
+    """In place of `PrefixTree`, for a model with no cached form: each sequence has a row, and runs as in training."""
+
+    def __init__(self, runner: Runner, sequences: Sequence[np.ndarray]) -> None:
+        self._runner, rows = runner, dict[bytes, int]()
+        numbers = [rows.setdefault(sequence.tobytes(), len(rows)) for sequence in sequences]
+        self.chunk = min(runner.config.context, bucket(max(map(len, sequences)), 16))
+        most = runner.shards * max(1, (_CPU_CHUNK if runner.on_cpu else _ACCELERATOR_CHUNK) * 4 // self.chunk)
+        self.lanes = runner.padded_rows(min(len(rows), most))
+        self.chunks = -(-len(rows) // self.lanes)
+        self._tokens = np.zeros((self.chunks * self.lanes, self.chunk), np.int32)
+        for row, sequence in zip(numbers, sequences, strict=True):
+            self._tokens[row, : len(sequence)] = sequence
+        self.nodes = [row * self.chunk + np.arange(len(each)) for row, each in zip(numbers, sequences, strict=True)]
+
+    def run(self) -> Iterator[tuple[Float[Array, "lanes chunk width"], list[Cache]]]:
+        for tokens in np.split(self._tokens, self.chunks):
+            yield self._runner.compiled(_whole)(self._runner.params, tokens), []
+
+
+def arrange(runner: Runner, sequences: Sequence[np.ndarray]) -> PrefixTree | WholeSequences:
+    return (PrefixTree if runner.model.is_cached else WholeSequences)(runner, sequences)

@@ -11,11 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from scaling import plugins
 from scaling.config import MeshConfig, ModelConfig
 from scaling.devices.backend import Backend, device_memory
 from scaling.devices.mesh import Abstract, abstract_params, constrain, make_mesh, sharding, ways
 from scaling.errors import InputError
-from scaling.model import Cache, Model, Params, Past
+from scaling.model import Model, Params, cached
+from scaling.model.cached import Cache, Past
 from scaling.spec.counts import count_parameters
 
 Ints = Int[np.ndarray | Array, "rows time"]
@@ -37,13 +39,13 @@ def choose_mesh(config: ModelConfig, given: MeshConfig | None) -> Mesh:
         parts = next(n for n in range(1, devices + 1) if devices % n == 0 and n >= least)
         tensor = math.gcd(8, parts, config.kv_heads, config.mlp_width)
         given = MeshConfig(fsdp=parts // tensor, tensor=tensor)
-    shape = (given.data or max(1, devices // (given.fsdp * given.tensor)), given.fsdp, given.tensor)
-    if math.prod(shape) > devices or (jax.process_count() > 1 and math.prod(shape) < devices):
-        raise InputError(f"a mesh of {' × '.join(map(str, shape))} does not fit the {devices} devices here")
-    return make_mesh(shape)
+    given = given.filling(devices)
+    if given.devices > devices or (jax.process_count() > 1 and given.devices < devices):
+        raise InputError(f"a mesh of {given} does not fit the {devices} devices here")
+    return make_mesh(given)
 
 
-@functools.cache
+@plugins.cache(4096)
 def compile_on(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: bool, **options: Any) -> Any:
     """Models of one shape share their programs, so the steps of a run compile once."""
     of_model: Any = functools.partial(function, model)
@@ -53,20 +55,14 @@ def compile_on(function: Callable[..., Any], model: Model, mesh: Mesh, to_host: 
     return model.backend.jit(of_model, mesh, **options)
 
 
-def _layer(model: Model, params: Params, index: Array) -> Params:
-    layer = model.layer(params, index)
-    return {name: constrain(x, *model.layout[f"blocks.{name}"][1][:0:-1]) for name, x in layer.items()}
-
-
 def _embed(model: Model, params: Params, tokens: Ints, positions: Ints, visible: Array) -> tuple[Array, Array, Array]:
     # The other two pass through, so that they reach the devices once and not with every layer.
     positions = constrain(jnp.asarray(positions), "batch", None)
-    return model.embed(params, jnp.asarray(tokens), positions), positions, constrain(visible, "batch", None, None)
-
-
-def _block(model: Model, *arguments: Any, is_last: bool) -> tuple[Array, Cache]:
-    x, (keys, values) = model.block(*arguments, is_last=is_last)
-    return constrain(x, "batch", None, None), (constrain(keys, *_CACHE_AXES), constrain(values, *_CACHE_AXES))
+    return (
+        cached.embed(model, params, jnp.asarray(tokens), positions),
+        positions,
+        constrain(visible, "batch", None, None),
+    )
 
 
 def _store(model: Model, cache: list[Cache], new: list[Cache], slots: Ints) -> list[Cache]:
@@ -86,12 +82,17 @@ def _resize(model: Model, cache: Cache, rows: Array, *, slots: int) -> Cache:
 class Runner:
     def __init__(self, config: ModelConfig, backend: Backend, mesh: Mesh, read: Callable[[Abstract], Params]) -> None:
         self.config, self.mesh, self.model = config, mesh, Model(config, backend)
-        params = read(abstract_params(self.model.layout, mesh))
-        self._indices = [jax.device_put(np.int32(i), sharding([], [], mesh)) for i in range(config.layers)]
-        self._layers = [self.compiled(_layer)(params, index) for index in self._indices]
-        outer = {name: x for name, x in params.items() if not name.startswith("blocks.")}
-        self.params = {name: x.astype(backend.dtype) if x.ndim == 2 else x for name, x in outer.items()}
-        self.params |= self._layers[-1]  # `Model.logits` ends that block
+        self.params = params = read(abstract_params(parameters := self.model.parameters, mesh))
+        self._cache_shapes: list[jax.ShapeDtypeStruct] = []
+        if self.model.is_cached:
+            self._indices = [jax.device_put(np.int32(i), sharding([], [], mesh)) for i in range(config.layers)]
+            self._layers = [self.compiled(cached.layer_params)(params, index) for index in self._indices]
+            self._cache_shapes = cached.cache_shapes(self.model, self._layers[0])
+            self.params = self._layers[-1] | {  # `cached.logits` ends that block
+                name: x if parameters[name].group == "vector" else x.astype(backend.dtype)
+                for name, x in params.items()
+                if not parameters[name].is_stacked
+            }
         self.shards = ways("batch", mesh)
         self.on_cpu = backend.platform == "cpu"
         self.is_tiny = count_parameters(config).total < 1e7  # padding costs it less than compiling another shape
@@ -102,8 +103,7 @@ class Runner:
 
     def most_rows(self, slots: int, limit: int) -> int:
         """How many rows of cache to hold at once: a power of two for each shard, and at most `limit`."""
-        config = self.config
-        row = 2 * config.layers * config.kv_heads * config.head_dim * slots * self.model.backend.dtype.itemsize
+        row = max(1, self.config.layers * slots * sum(x.size * x.dtype.itemsize for x in self._cache_shapes))
         fitting = min(device_memory() / 10, 2e9 if self.on_cpu else 8e9) * ways("heads", self.mesh) // row
         return self.shards * min(limit, max(1, bucket(int(fitting) + 1) // 2))
 
@@ -111,20 +111,20 @@ class Runner:
         return self.shards * bucket(-(-rows // self.shards))
 
     def empty_cache(self, rows: int, slots: int) -> list[Cache]:
-        shape = (rows, self.config.kv_heads, slots, self.config.head_dim)
-        zeros = functools.partial(
-            jnp.zeros, shape, self.model.backend.dtype, device=sharding(_CACHE_AXES, shape, self.mesh)
-        )
-        return [(zeros(), zeros()) for _ in self._layers]
+        def zeros(like: jax.ShapeDtypeStruct) -> Array:
+            shape = (rows, like.shape[1], slots, like.shape[3])
+            return jnp.zeros(shape, like.dtype, device=sharding(_CACHE_AXES, shape, self.mesh))
+
+        return [list(map(zeros, self._cache_shapes)) for _ in self._layers]
 
     def forward(
         self, cache: list[Cache], tokens: Ints, positions: Ints, visible: Bool[np.ndarray | Array, "rows time keys"]
     ) -> tuple[Float[Array, "rows time width"], list[Cache]]:
-        """The last block's output, and each layer's new keys and values. `visible` is as in `Past`."""
+        """The last block's output, and each layer's new entries of the cache. `visible` is as in `Past`."""
         x, positions, visible = self.compiled(_embed)(self.params, tokens, positions, visible)
-        block, added = self.compiled(_block, static_argnames="is_last"), []
-        for layer, index, cached in zip(self._layers, self._indices, cache, strict=True):
-            x, new = block(layer, index, x, positions, Past(cached, visible), is_last=layer is self._layers[-1])
+        block, added = self.compiled(cached.run_block, static_argnames="is_last"), []
+        for layer, index, own in zip(self._layers, self._indices, cache, strict=True):
+            x, new = block(layer, index, x, positions, Past(own, visible), is_last=layer is self._layers[-1])
             added.append(new)
         return x, added
 
@@ -136,4 +136,4 @@ class Runner:
         """The given rows, cut or padded to this many slots."""
         if (len(rows), slots) == cache[0][0].shape[::2]:
             return cache
-        return [self.compiled(_resize, static_argnames="slots")(cached, rows, slots=slots) for cached in cache]
+        return [self.compiled(_resize, static_argnames="slots")(layer, rows, slots=slots) for layer in cache]

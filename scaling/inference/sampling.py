@@ -26,12 +26,12 @@ class Strategy(Settings):
     seed: Seed = 0
 
     @property
-    def heat(self) -> float:
+    def used_temperature(self) -> float:
         return float(bool(self.top_k or self.top_p)) if self.temperature is None else self.temperature
 
     @pydantic.model_validator(mode="after")
     def _check_beams(self) -> Self:
-        if self.beams > 1 and self.heat:
+        if self.beams > 1 and self.used_temperature:
             raise ValueError("beam search does not sample: leave out temperature, top_k and top_p, or beams")
         if self.beams > 1 and self.beams * self.max_tokens > _MOST_BEAM_TOKENS:
             raise ValueError(f"beams × max_tokens may be at most {_MOST_BEAM_TOKENS:,}")

@@ -11,10 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from scaling.devices.mesh import constrain
 from scaling.errors import InputError
-from scaling.inference.prefixes import PrefixTree
+from scaling.inference.prefixes import arrange
 from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import logprobs_of
-from scaling.model import Model, Params
+from scaling.model import Model, Params, cached
 
 _CHUNKS_A_HEAD = 16  # a chunk may score a few tokens only, which are not worth reading the head for
 _TREE_TOKENS = 2**24  # of one tree's sequences, which bounds the host's memory
@@ -52,13 +52,13 @@ def gather_states(model: Model, chunks: list[Array], nodes: Int[Array, " rows"])
 def _score(
     model: Model, params: Params, states: Float[Array, "rows width"], targets: Int[Array, " rows"]
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
-    logits = model.logits(params, states)
+    logits = cached.logits(model, params, states)
     return logprobs_of(logits, targets[:, None])[:, 0], jax.lax.top_k(logits, 1)[1][:, 0] == targets
 
 
 def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float], None]) -> np.ndarray:
     """For each span, its log-probability and how many of its tokens are not the greedy choice."""
-    tree, vocab = PrefixTree(runner, [span.tokens[:-1] for span in spans]), runner.config.vocab
+    tree, vocab = arrange(runner, [span.tokens[:-1] for span in spans]), runner.config.vocab
     asked = [
         nodes[start - 1 :] * vocab + tokens[start:] for nodes, (tokens, start) in zip(tree.nodes, spans, strict=True)
     ]

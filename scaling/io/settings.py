@@ -15,6 +15,7 @@ from scaling.io.numbers import parse_number
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+_PART_KEYS = ("block", "attention", "mlp", "optimizer", "loss_terms")  # where `NAME` is short for `{name: NAME}`
 
 
 def _number(value: Any) -> Any:
@@ -139,17 +140,21 @@ def read_yaml(path: str) -> dict[str, Any]:
     return document
 
 
-def with_value(document: Any, key: str, value: Any) -> Any:
-    """A copy with one dotted key replaced, as in `train.seed` or `data.sources.0.weight`."""
+def with_value(document: Any, key: str, value: Any, is_part: bool = False) -> Any:
+    """A copy with one dotted key replaced, as in `data.sources.0.weight`. A list's only item needs no number."""
     head, _, rest = key.partition(".")
     if isinstance(document, list):
+        if len(document) == 1 and not head.isdecimal():
+            head, rest = "0", key
         if not (head.isdecimal() and int(head) < len(document)):
             raise InputError(f"cannot set {key!r} in a list of {len(document)}: count its items from 0")
         items = list(document)
-        items[int(head)] = with_value(items[int(head)], rest, value) if rest else value
+        items[int(head)] = with_value(items[int(head)], rest, value, is_part) if rest else value
         return items
+    if is_part and isinstance(document, str):
+        document = {"name": document}
     if document is not None and not isinstance(document, dict):
         raise InputError(f"cannot set {key!r} inside the plain value {document!r}")
     mapping = dict(document or {})
-    mapping[head] = with_value(mapping.get(head), rest, value) if rest else value
+    mapping[head] = with_value(mapping.get(head), rest, value, head in _PART_KEYS) if rest else value
     return mapping

@@ -1,8 +1,19 @@
-"""The decoder, as pure functions of a flat dictionary of parameters. Flax stays inside this package."""
+"""The decoder, as pure functions of a flat dictionary of parameters. Read decoder.py first. Flax stays inside."""
 
-from scaling.model.attention import Cache, Past
-from scaling.model.decoder import Model, Params
-from scaling.model.loss import summed_loss, token_losses
-from scaling.model.packing import Dropout, Packing, drop
+from scaling.model.decoder import gelu, merge_heads, queries_keys_values, residual, softmax, swiglu, transformer
+from scaling.model.layers import Block, Params, normal
+from scaling.model.stack import Model
 
-__all__ = ["Cache", "Dropout", "Model", "Packing", "Params", "Past", "drop", "summed_loss", "token_losses"]
+__all__ = [
+    "Block",
+    "Model",
+    "Params",
+    "gelu",
+    "merge_heads",
+    "normal",
+    "queries_keys_values",
+    "residual",
+    "softmax",
+    "swiglu",
+    "transformer",
+]

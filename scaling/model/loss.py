@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,10 @@ from scaling.devices.mesh import constrain, ways
 Hidden = Float[Array, "batch time width"]
 Head = Float[Array, "vocab width"]
 Targets = Int[Array, "batch time"]
+Metrics = dict[str, Float[Array, ""]]
+TokenTerms = Callable[
+    [Float[Array, " vocab"], Int[Array, ""]], tuple[Float[Array, ""], Metrics]
+]  # of logits and target
 
 
 def _into_chunks(x: Array, most_rows: int, fill: int) -> Array:
@@ -41,8 +46,9 @@ def _put_in_rows(row: Array, index: Array, value: Array) -> Array:
 
 
 def _scan_chunks(
-    hidden: Hidden, head: Head, targets: Targets, backend: Backend, with_gradients: bool
-) -> tuple[Float[Array, "batch time"], tuple[Hidden, Head] | None]:
+    hidden: Hidden, head: Head, targets: Targets, backend: Backend, terms: TokenTerms | None, with_gradients: bool
+) -> tuple[Float[Array, "batch time"], tuple[Float[Array, ""], Metrics], tuple[Hidden, Head] | None]:
+    """Each token's loss; the sums of all that is minimized and of what is logged; and the gradients."""
     vocab = head.shape[0]
     # The padding lives only here, so no parameter count, checkpoint or sampler ever meets it.
     multiple = math.lcm(ways("vocab"), 1 if backend.platform == "cpu" else 128)
@@ -61,45 +67,57 @@ def _scan_chunks(
         weights = jnp.exp(logits - top)
         total = weights.sum(-1, keepdims=True)
         losses = jnp.where(scored, (jnp.log(total) + top - right)[..., 0], 0)
+        added: tuple[Array, Metrics] = jnp.zeros(wanted.shape), {}
+        if terms:
+            of_token = jax.value_and_grad(lambda logits, target: terms(logits[:vocab], target), has_aux=True)
+            added, terms_gradient = jax.vmap(jax.vmap(of_token))(logits, index[..., 0])
+        added = jax.tree.map(lambda x: jnp.where(scored, x, 0), added)
         if head_gradient is None:
-            return None, (losses, None)
+            return None, (losses, added, None)
         # The logits' gradient is `slope * scale`. Scaling the thin side of each product saves a pass over the logits.
         scale, dtype = scored[..., None] / total, states.dtype
         at_target = (jnp.exp(right - top) - total).astype(dtype)
         slope = _put_in_rows(weights.astype(dtype), index, at_target)
+        if terms:
+            slope += (terms_gradient * total).astype(dtype)
         scaled = (states * scale).astype(dtype)
         head_gradient += jnp.einsum("srv,srw->svw", slope, scaled, preferred_element_type=jnp.float32)
-        return head_gradient, (losses, (jnp.einsum("srv,vw->srw", slope, padded) * scale).astype(dtype))
+        return head_gradient, (losses, added, (jnp.einsum("srv,vw->srw", slope, padded) * scale).astype(dtype))
 
     rows = loss_rows(vocab, backend.platform)
     chunks = _into_chunks(hidden, rows, 0), _into_chunks(targets, rows, UNSCORED)
     # Each shard sums its own part of the head's gradient, so the devices meet once and not at every chunk.
     start = constrain(jnp.zeros((chunks[0].shape[1], *padded.shape)), "batch", "vocab", None)
-    head_gradient, (losses, hidden_gradient) = jax.lax.scan(chunk, start if with_gradients else None, chunks)
+    head_gradient, (losses, added, hidden_gradient) = jax.lax.scan(chunk, start if with_gradients else None, chunks)
+    losses, (total, metrics) = _from_chunks(losses, targets.shape), jax.tree.map(jnp.sum, added)
+    sums = losses.sum() + total, {"loss": losses.sum(), **metrics}
     if head_gradient is None:
-        return _from_chunks(losses, targets.shape), None
-    gradients = _from_chunks(hidden_gradient, hidden.shape), head_gradient.sum(0)[:vocab].astype(head.dtype)
-    return _from_chunks(losses, targets.shape), gradients
+        return losses, sums, None
+    return losses, sums, (_from_chunks(hidden_gradient, hidden.shape), head_gradient.sum(0)[:vocab].astype(head.dtype))
 
 
 def token_losses(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> Float[Array, "batch time"]:
     """Each target's negative log-probability in float32, and 0 where it is UNSCORED."""
-    return _scan_chunks(hidden, head, targets, backend, with_gradients=False)[0]
+    return _scan_chunks(hidden, head, targets, backend, None, with_gradients=False)[0]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def loss_with_terms(
+    hidden: Hidden, head: Head, targets: Targets, backend: Backend, terms: TokenTerms | None
+) -> tuple[Float[Array, ""], Metrics]:
+    """The sum of `token_losses` and `terms`, and the sums to log, which have no gradient.
+
+    The gradient is made in the same pass, so no logit is kept or computed twice.
+    """
+    return _scan_chunks(hidden, head, targets, backend, terms, with_gradients=False)[1]
+
+
+def _backward(backend: Backend, terms: TokenTerms | None, gradients: tuple[Hidden, Head], scales: tuple) -> tuple:
+    return *((gradient * scales[0]).astype(gradient.dtype) for gradient in gradients), None
+
+
+loss_with_terms.defvjp(lambda *arguments: _scan_chunks(*arguments, with_gradients=True)[1:], _backward)  # type: ignore[misc]
+
+
 def summed_loss(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> Float[Array, ""]:
-    """The sum of `token_losses`. Its gradient is made in the same pass, so no logit is kept or computed twice."""
-    return token_losses(hidden, head, targets, backend).sum()
-
-
-def _forward(hidden: Hidden, head: Head, targets: Targets, backend: Backend) -> tuple[Array, tuple | None]:
-    losses, gradients = _scan_chunks(hidden, head, targets, backend, with_gradients=True)
-    return losses.sum(), gradients
-
-
-def _backward(backend: Backend, gradients: tuple[Hidden, Head], scale: Array) -> tuple:
-    return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None
-
-
-summed_loss.defvjp(_forward, _backward)
+    return loss_with_terms(hidden, head, targets, backend, None)[0]

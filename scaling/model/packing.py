@@ -1,5 +1,6 @@
 """Rows that hold several sequences side by side, and dropout that does not depend on where a sequence lies."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,3 +39,24 @@ def drop(x: Float[Array, "batch time features"], dropout: Dropout | None, site: 
 class Packing(NamedTuple):
     positions: Int[Array, "batch time"]  # from 0 in each sequence, so also how far back a token sees
     dropout: Dropout | None = None
+
+
+def one_sequence_per_row(
+    forward: Callable[[Array, Packing], Array],
+    tokens: Int[Array, "batch time"],
+    packing: Packing,
+    most: int,
+    context: int,
+) -> Array:
+    """`forward(tokens, packing)` for a model that would let a row's sequences, `most` at most, see each other."""
+    batch, time = tokens.shape
+    numbers = jnp.minimum(jnp.cumsum(packing.positions == 0, 1), most) - 1  # of each token's sequence
+    starts = (numbers[:, None] < jnp.arange(most)[:, None]).sum(2, keepdims=True)
+    places = jnp.minimum(starts + jnp.arange(min(time, context)), time - 1)
+
+    def spread(x: Array) -> Array:
+        return jnp.take_along_axis(x[:, None], places, 2).reshape(batch * most, -1)
+
+    dropout = packing.dropout and packing.dropout._replace(seeds=spread(packing.dropout.seeds))
+    states = forward(spread(tokens), Packing(jnp.arange(places.shape[2])[None], dropout))
+    return states.reshape(*places.shape, -1)[jnp.arange(batch)[:, None], numbers, packing.positions]

@@ -23,6 +23,7 @@ from scaling.devices import hosts
 from scaling.devices.backend import QUICK_COMPILING
 from scaling.errors import InputError, NewerFormat
 from scaling.io import storage
+from scaling.runs import legacy
 from scaling.runs.records import RunFolder
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,14 @@ def _flatten(tree: Any) -> dict[str, Any]:
 
 @functools.partial(jax.jit, compiler_options=QUICK_COMPILING)
 def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Sums of 32-bit words, which are the same on any mesh."""
-    return {name: jax.lax.bitcast_convert_type(x, jnp.uint32).sum(dtype=jnp.uint32) for name, x in arrays.items()}
+    """Sums of each entry's bits, which are the same on any mesh."""
+
+    def bits(x: jax.Array) -> jax.Array:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(x)
+        return x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * min(4, x.dtype.itemsize)}")
+
+    return {name: bits(x).sum(dtype=jnp.uint32) for name, x in arrays.items()}
 
 
 def saved(run: RunFolder) -> list[tuple[int, str]]:
@@ -54,7 +61,8 @@ def saved(run: RunFolder) -> list[tuple[int, str]]:
 def restore(run: RunFolder, name: str, like: Any) -> Any:
     """Reads the arrays that `like` has, with its shardings. It may be a part of the state: `{"params": ...}`."""
     record = storage.read_versioned(run.file("checkpoints", f"{name}.json"), VERSION)
-    wanted = _flatten(like)
+    names = {key: legacy.stored_array(key, record["checksums"]) for key in _flatten(like)}
+    wanted = {names[key]: x for key, x in _flatten(like).items()}
     arguments = ocp.args.PyTreeRestore(
         wanted, restore_args=ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
     )
@@ -63,7 +71,9 @@ def restore(run: RunFolder, name: str, like: Any) -> Any:
     for key, checksum in jax.device_get(_checksums(arrays)).items():
         if checksum != record["checksums"][key]:
             raise ValueError(f"{key} does not match its checksum")
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[key] for key in wanted])
+    # A copy where the stored name is another, since it may serve twice, and a step donates each array.
+    leaves = [arrays[key] if key == stored else arrays[stored].copy() for key, stored in names.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def restore_first(run: RunFolder, candidates: Iterable[tuple[int, str]], like: Any) -> tuple[int, Any]:

@@ -7,10 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from scaling.config import RunSpec
+from scaling.config import ModelConfig, RunSpec
 from scaling.spec.counts import count_parameters, flops_per_token
 
 Labels = dict[str, Any]  # columns of results.csv
+
+
+def count_model(model: ModelConfig) -> dict[str, Any]:
+    total, nonembed, with_head = count_parameters(model)
+    return {
+        "params": total,
+        "params_nonembed": nonembed,
+        "params_with_head": with_head,
+        "flops_per_token": flops_per_token(model),
+    }
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,11 @@ class PlannedRun:
     branched: bool = False
     max_epochs: float = 1.0
     declared_tokens: Sequence[int] | None = None
+    recorded_counts: dict[str, Any] | None = None  # so that a folder's tables need no plug-in
+
+    @functools.cached_property
+    def counts(self) -> dict[str, Any]:
+        return self.recorded_counts or count_model(self.spec.model)
 
     @functools.cached_property
     def id(self) -> str:
@@ -32,11 +47,11 @@ class PlannedRun:
 
     @property
     def params(self) -> int:
-        return count_parameters(self.spec.model).total
+        return self.counts["params"]
 
     @property
     def flops(self) -> float:
-        return flops_per_token(self.spec.model) * self.spec.tokens
+        return self.counts["flops_per_token"] * self.spec.tokens
 
     def labelled(self, **labels: Any) -> "PlannedRun":
         return replace(self, labels=self.labels | labels)
@@ -48,17 +63,15 @@ class PlannedRun:
 
     def row(self, pool_tokens: Sequence[int] | None) -> dict[str, Any]:
         """All that is known of the run before it is trained."""
-        spec, counts = self.spec, count_parameters(self.spec.model)
+        spec = self.spec
         fresh = min(spec.tokens, spec.unique_tokens or spec.tokens)
         shares = zip(spec.data.shares or [1.0], pool_tokens or [], strict=False)
         return {
             "budget": self.budget,
-            "params": counts.total,
-            "params_nonembed": counts.nonembed,
-            "params_with_head": counts.with_head,
+            **{name: self.counts[name] for name in ("params", "params_nonembed", "params_with_head")},
             "tokens": spec.tokens,
             "flops": self.flops,
-            "flops_6nd": 6.0 * counts.total * spec.tokens,
+            "flops_6nd": 6.0 * self.params * spec.tokens,
             "unique_tokens": round(sum(min(fresh * share, size) for share, size in shares)) or None,
             "epochs": max(self.passes(pool_tokens), fresh < spec.tokens) * spec.tokens / fresh if pool_tokens else None,
             "layers": spec.model.layers,

@@ -10,7 +10,7 @@ from scaling.io.settings import validate
 from scaling.runs.planned import PlannedRun
 from scaling.runs.records import VERSION, Record, RunFolder
 
-STUDY_RECORD = "study.json"
+STUDY_RECORD, STALE_RECORD = "study.json", "stale.json"
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,19 @@ class StudyRuns:
             (run, validate(RunSpec, run["spec"], self.file(STUDY_RECORD))) for run in (record or self.record())["runs"]
         )
         return [
-            PlannedRun(spec, run["budget"], run.get("labels", {}), run.get("branched", False)) for run, spec in specs
+            PlannedRun(
+                spec,
+                run["budget"],
+                run.get("labels", {}),
+                run.get("branched", False),
+                recorded_counts=run.get("counts"),
+            )
+            for run, spec in specs
         ]
+
+    def stale_notes(self) -> dict[str, Record]:
+        """What the last command found when it compared finished work with today's code and data. See `Staleness`."""
+        return (RunFolder(self.path).note(STALE_RECORD, "notes") or {}).get("notes", {})
 
     def loss(self, run_id: str) -> float:
         """Infinite unless the run is done."""

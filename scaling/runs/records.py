@@ -3,11 +3,12 @@
 import contextlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scaling.config import RunSpec
+from scaling import plugins
+from scaling.config import Part, RunSpec
 from scaling.errors import Damaged, InputError, Superseded
 from scaling.io import storage
 from scaling.io.settings import validate
@@ -15,6 +16,7 @@ from scaling.io.settings import validate
 log = logging.getLogger(__name__)
 
 VERSION = 1
+PLUGIN_COPIES = "plugins"
 REPORT_SECONDS = 60  # between a worker's reports of its progress
 Record = dict[str, Any]
 
@@ -30,7 +32,7 @@ class RunFolder:
         path = self.file(name)
         return storage.read_versioned(path, VERSION, keys, remedy) if storage.exists(path) else None
 
-    def _note(self, name: str, *keys: str) -> Record | None:
+    def note(self, name: str, *keys: str) -> Record | None:
         """No result depends on such a file, so a damaged one counts as absent."""
         with contextlib.suppress(Damaged):
             return self.read(name, keys, "")
@@ -44,15 +46,14 @@ class RunFolder:
         """The resolved settings, and digests of the tokens and the code. None if the run has not started."""
         return self.read("run.json", ("spec", "tokens", "code"), self.start_again)
 
-    def describe(self, spec: RunSpec, tokens: str, code: dict[str, str]) -> None:
-        record = {
-            "version": VERSION,
-            "id": spec.id,
-            "spec": spec.model_dump(mode="json"),
-            "tokens": tokens,
-            "code": code,
-        }
-        storage.create(self.file("run.json"), storage.json_bytes(record))
+    def describe(self, record: Record, name: str = "run.json") -> None:
+        """The first description stays."""
+        storage.create(self.file(name), storage.json_bytes({"version": VERSION, **record}))
+
+    def keep_plugins(self, parts: Iterable[tuple[str, Part]]) -> None:
+        """Copies for the user to read, and to name with --plugin. Nothing runs them by itself."""
+        for name, text in (source for part in plugins.used(parts) if part.path for source in part.sources.items()):
+            storage.create(self.file(PLUGIN_COPIES, name), text)
 
     def spec(self) -> RunSpec:
         if (description := self.description()) is None:
@@ -71,7 +72,7 @@ class RunFolder:
         storage.create(self.file("result.json"), storage.json_bytes({"version": VERSION, **result}))
 
     def progress(self) -> Record | None:
-        return self._note("progress.json", "step", "time", "stopped")
+        return self.note("progress.json", "step", "time", "stopped")
 
     def report_progress(self, progress: Record) -> None:
         storage.write_json(self.file("progress.json"), {"version": VERSION, **progress})
@@ -84,7 +85,7 @@ class RunFolder:
 
     def failure(self) -> str | None:
         """Why the newest worker failed, if it did."""
-        record = self._note("failure.json", "claim", "error")
+        record = self.note("failure.json", "claim", "error")
         return record["error"] if record and record["claim"] == self.claims() else None
 
     def metrics(self) -> list[Record]:

@@ -1,6 +1,7 @@
 """The tables of a study's runs and tokenizers, from the records in its folder."""
 
 import collections
+import dataclasses
 import functools
 import logging
 import math
@@ -9,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from scaling.data.held_out import describe_leaks
 from scaling.data.store import TokenStore
+from scaling.runs.comparability import describe_doubts
 from scaling.runs.planned import PlannedRun, trained_tokens
 from scaling.runs.pretrained import StudyRuns
 from scaling.runs.records import Record
@@ -69,6 +70,8 @@ def run_table(folder: StudyRuns, runs: Sequence[PlannedRun]) -> pd.DataFrame:
     rows = []
     for run in runs:
         result, store = folder.run(run.id).result() or {"status": "pending"}, stores[run.id]
+        if counts := (folder.run(run.id).description() or {}).get("counts"):  # its plug-in may have changed since
+            run = dataclasses.replace(run, recorded_counts=counts)
         if run.id in outdated:
             result = {"status": "stale", "reason": "it was trained and scored on other tokens than the newer runs"}
         rows.append(
@@ -86,13 +89,13 @@ def current_runs(path: str) -> pd.DataFrame:
     """For a fit to a study's folder."""
     folder = StudyRuns(path)
     runs = folder.planned()
-    for leak in describe_leaks(stores_of(folder, runs)):
-        log.warning("%s", leak)
+    for doubt in describe_doubts(folder, runs, stores_of(folder, runs)):
+        log.warning("%s", doubt)
     return run_table(folder, runs)
 
 
 def tokenizer_table(folder: StudyRuns, runs: Sequence[PlannedRun]) -> pd.DataFrame:
-    """Each tokenizer's bytes a token, on each source and each validation set."""
+    """Each tokenizer's bytes per token, on each source and each validation set."""
     rows = []
     for store in stores_of(folder, runs):
         sizes = {source: (size["text_bytes"], size["tokens"]) for source, size in store.sources.items()}

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from scaling.config import Beta, Decay, ModelConfig, OptimizerConfig, OptimizerName, Precision, Schedule, Seed
+from scaling import plugins
+from scaling.config import Beta, Decay, ModelConfig, OptimizerConfig, Part, Precision, Schedule, Seed
 from scaling.errors import InputError
 from scaling.io.settings import Count, Fraction, NonNegative, OneOrMany, Positive, Settings
 from scaling.spec.counts import count_parameters
@@ -33,9 +34,10 @@ class Recipe(Settings):
     """The `train` section of a study. What is left unset follows from each run's size and length."""
 
     rules: Annotated[tuple[str, ...], OneOrMany] = ()  # rules.yaml of tuning studies; later ones win
-    optimizer: OptimizerName | None = None
+    optimizer: Annotated[Part, plugins.validator("optimizer")] | None = None
+    loss_terms: Annotated[tuple[Annotated[Part, plugins.validator("loss_term")], ...], OneOrMany] = ()
     rate: Positive | None = None
-    rate_scale: Positive = 1.0  # multiplies every rate
+    rate_scale: Positive = 1.0  # multiplies every learning rate
     embedding_rate: Positive | None = None
     head_rate: Positive | None = None
     vector_rate: Positive | None = None
@@ -50,14 +52,16 @@ class Recipe(Settings):
     schedule: Decay | None = None
     warmup: Fraction | None = None  # of the steps
     cooldown: Fraction | None = None  # of the steps
-    floor: Fraction | None = None  # of the peak rate
+    floor: Fraction | None = None  # of the peak learning rate
     precision: Precision = "auto"
     seed: Seed = 0
 
     @pydantic.model_validator(mode="after")
     def _check_phases(self) -> Self:
         if (self.warmup or 0) + (self.cooldown or 0) > 1:
-            raise ValueError("warmup and cooldown are shares of the run, and together they exceed 1")
+            raise ValueError("warmup and cooldown are fractions of the run, and together they exceed 1")
+        if len({term.name for term in self.loss_terms}) < len(self.loss_terms):
+            raise ValueError("loss_terms names a term twice")
         return self
 
     def following(self, rules: Mapping[Tunable, Rule], params: float, tokens: float) -> "Recipe":
@@ -74,12 +78,12 @@ def _given(value: float | None, rule: float) -> float:
     return float(f"{rule:.4g}") if value is None else value
 
 
-def _optimizer_name(recipe: Recipe, model: ModelConfig) -> OptimizerName:
-    return recipe.optimizer or ("muon" if model.init == "fan_in" else "adamw")
+def _optimizer(recipe: Recipe, model: ModelConfig) -> Part:
+    return recipe.optimizer or Part(name="muon" if model.init == "fan_in" else "adamw")
 
 
 def choose_batch(recipe: Recipe, model: ModelConfig, tokens: float) -> int:
-    """Sequences a step: Step Law's 0.58 D^0.571 tokens (Li et al., 2025), to the nearest power of two."""
+    """Sequences per step: Step Law's 0.58 D^0.571 tokens (Li et al., 2025), to the nearest power of two."""
     if recipe.batch_tokens is None:
         return 2 ** max(0, round(math.log2(recipe.batch_scale * 0.58 * tokens**0.571 / model.context)))
     if recipe.batch_tokens % model.context:
@@ -90,15 +94,16 @@ def choose_batch(recipe: Recipe, model: ModelConfig, tokens: float) -> int:
 
 
 def choose_optimizer(recipe: Recipe, model: ModelConfig, batch: int, steps: float = math.inf) -> OptimizerConfig:
-    name = _optimizer_name(recipe, model)
-    # A power law through GPT-3's table of rates.
+    """A plug-in optimizer gets AdamW's rules."""
+    name = (optimizer := _optimizer(recipe, model)).name
+    # A power law through GPT-3's table of learning rates.
     adam_rule = min(1e-2, 6e-4 * (count_parameters(model).total / 125e6) ** -0.31)
     usual = 0.02 if name == "muon" else adam_rule
     # Muon's step has a fixed size, so a short run needs a larger one, and a shorter memory.
     rate = _given(recipe.rate, usual * max(1, 6400 / max(25, steps)) ** 0.25 if name == "muon" else usual)
     is_short = name == "muon" and steps < 2000
     if model.init == "fan_in":
-        # As in μP: the unit-scale embedding keeps its rate at any width, and the head's falls with its fan-in.
+        # As in μP: the unit-scale embedding keeps its learning rate at any width, and the head's falls with its fan-in.
         embedding, head, vector = 0.1, 0.5 / model.width, 0.01
     else:
         embedding = head = vector = adam_rule
@@ -111,7 +116,7 @@ def choose_optimizer(recipe: Recipe, model: ModelConfig, batch: int, steps: floa
         "vector_rate": _given(recipe.vector_rate, vector * moved),
     }
     return OptimizerConfig(
-        name=name,
+        name=optimizer,
         **{key: value * recipe.rate_scale for key, value in rates.items()},
         weight_decay=_given(recipe.weight_decay, 0.01 if name == "muon" else 0.1),
         momentum=_given(recipe.momentum, 0.9 if is_short else 0.95),
@@ -124,7 +129,7 @@ def choose_optimizer(recipe: Recipe, model: ModelConfig, batch: int, steps: floa
 
 def choose_schedule(recipe: Recipe, model: ModelConfig, steps: int, trunk_steps: float | None = None) -> Schedule:
     """In a branched study the warm-up is a share of `trunk_steps`, which depends on the size alone."""
-    muon, branched = _optimizer_name(recipe, model) == "muon", trunk_steps is not None
+    muon, branched = _optimizer(recipe, model).name == "muon", trunk_steps is not None
     decay = recipe.schedule or ("cooldown" if muon or branched or recipe.cooldown is not None else "cosine")
     if decay == "cosine" and (branched or recipe.cooldown is not None):
         raise InputError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from scaling import plugins
 from scaling.config import ModelConfig
 from scaling.errors import InputError
 from scaling.io.settings import validate
@@ -88,7 +89,9 @@ def build_model(preset: str, **settings: Any) -> ModelConfig:
         chosen["head_dim"] = width // heads
     chosen.setdefault("heads", max(1, width // chosen["head_dim"]))
     chosen.setdefault("kv_heads", chosen["heads"])
-    chosen.setdefault("mlp_width", (3 if chosen["mlp"] == "swiglu" else 4) * width)
+    # A plug-in's MLP is as wide as the one that it replaces.
+    mlp = chosen["mlp"] if chosen["mlp"] in plugins.BUILT_IN["mlp"] else PRESETS[preset]["mlp"]
+    chosen.setdefault("mlp_width", (3 if mlp == "swiglu" else 4) * width)
     return validate(ModelConfig, chosen, "model")
 
 
@@ -110,10 +113,10 @@ def model_of_size(params: float, preset: str, settings: Mapping[str, Any]) -> Mo
     for width in [settings["width"]] if settings.get("width") else _widths():
         try:
             model = build_model(preset, **{**settings, "width": width})
-        except InputError as error:  # this width does not suit the given heads
+            one, two = (count_parameters(model.model_copy(update={"layers": layers})).total for layers in (1, 2))
+        except InputError as error:  # this width does not suit the given heads, or a plug-in
             refusal = error
             continue
-        one, two = (count_parameters(model.model_copy(update={"layers": layers})).total for layers in (1, 2))
         if candidates and math.log(one / params) > min(candidates)[0]:
             break  # even one layer is too large, and only grows from here
         exact, usual = max(1, round(1 + (params - one) / (two - one))), round(_usual_depth(width))

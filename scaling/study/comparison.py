@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from scaling import plugins
 from scaling.config import Precision
 from scaling.errors import InputError
 from scaling.evaluate import Protocol, Task, load_task
@@ -36,7 +37,7 @@ Switch = Annotated[Finetuning | None, pydantic.BeforeValidator(_as_switch)]  # t
 
 
 class TaskChoice(Settings):
-    """What is given here goes before the section's own settings."""
+    """A setting that is given here overrides the section's."""
 
     task: Name
     data: Name | None = None
@@ -121,6 +122,8 @@ class Comparison(Protocol):
         task = task.model_copy(update={"split": protocol.split or task.split})
         work: list[dict[str, Any]] = [{"protocol": protocol, "dtype": self.dtype}]
         if (finetuning := self._finetuning(choice)) and not task.text:
+            for part in finetuning.parts:
+                plugins.checked(*part)
             work.append({"protocol": Protocol(limit=protocol.limit), "finetune": finetuning})
         return [{"task": task, "data": data} | each for each in work]
 

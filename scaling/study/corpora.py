@@ -1,6 +1,6 @@
 """A study's corpora and their token stores: finding them where they have moved, and knowing when a store is stale."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scaling.config import DataConfig
@@ -25,10 +25,6 @@ def note_moves(corpora: Mapping[str, Preparation], folder: StudyFolder) -> None:
     for key, found in corpora.items():
         if key != found.data.digest():
             storage.create(_move_note(folder, key, found.data), b"")
-
-
-def differ_in_validation(stores: Iterable[TokenStore]) -> bool:
-    return len({sum(shard.text_bytes for shard in next(iter(store.validation.values()))) for store in stores}) > 1
 
 
 def find_corpora(planners: Sequence[Planner], base: str, folder: StudyFolder) -> dict[str, Preparation]:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 
-from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Seed, Source
+from scaling import plugins
+from scaling.config import STDLIB, DataConfig, Execution, ModelConfig, Part, Seed, Source
 from scaling.io import storage
 from scaling.io.settings import AnyCase, Count, OneOrMany, Positive, Settings, Whole, read_yaml, validate, with_value
 from scaling.io.shipped import find_file
@@ -32,6 +33,9 @@ class ModelChoice(_ModelSettings):
 
     preset: Annotated[Literal[tuple(PRESETS)], AnyCase] | None = None  # type: ignore[valid-type]
     params: Count | None = None
+    block: Annotated[Part, plugins.validator("block")] | None = None
+    attention: Annotated[Part, plugins.validator("attention")] | None = None
+    mlp: Annotated[Part, plugins.validator("mlp")] | None = None
 
     @classmethod
     def _from_shorthand(cls, value: Any) -> Any:
@@ -71,6 +75,15 @@ class DataChoice(DataConfig):
         return sizes if self.shares else (sum(sizes),)
 
 
+class LawChoice(Settings):
+    name: str
+    columns: dict[str, str] = pydantic.Field(default={})  # of results.csv, by the law's arguments
+
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        return {"name": value}
+
+
 class Study(Settings):
     title: str
     data: DataChoice = DataChoice()
@@ -93,6 +106,7 @@ class Study(Settings):
     axes: dict[str, Any] = pydantic.Field(default={})
     tune: dict[Tunable, Annotated[tuple[Positive, ...], pydantic.Field(min_length=3)]] = pydantic.Field(default={})
     compare: Comparison | None = None
+    law: LawChoice | None = None  # the report fits it to all the runs
 
     @property
     def picks_sizes(self) -> bool:

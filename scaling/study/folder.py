@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     runs: Sequence[PlannedRun]
     units: Sequence[ScoreJob] = ()
     tuned: tuple[str, ...] = ()  # the settings that a tuning study fits rules for
+    law: Record | None = None  # the `name` and `columns` of a law for the report
 
     @property
     def ids(self) -> set[str]:
@@ -35,7 +36,7 @@ class StudyFolder(StudyRuns):
     def unit(self, unit_id: str) -> RunFolder:
         return RunFolder(self.file("scores", unit_id))
 
-    def tuned(self, unit_id: str) -> RunFolder:
+    def finetuned(self, unit_id: str) -> RunFolder:
         return RunFolder(self.file("scores", unit_id, "model"))
 
     def started_units(self) -> list[str]:
@@ -61,7 +62,7 @@ class StudyFolder(StudyRuns):
         """The study that was last started here."""
         record, path = self.record(), self.file(STUDY_RECORD)
         units = [validate(ScoreJob, unit, path) for unit in record.get("units", ())]
-        return Plan(record["title"], self.planned(record), units, tuple(record.get("tuned", ())))
+        return Plan(record["title"], self.planned(record), units, tuple(record.get("tuned", ())), record.get("law"))
 
     def check(self, plan: Plan) -> None:
         """Refuses a folder that holds anything but this study."""
@@ -92,13 +93,13 @@ class StudyFolder(StudyRuns):
 
     def write(self, plan: Plan) -> None:
         runs = [
-            {"id": run.id, "budget": run.budget, "labels": run.labels, "branched": run.branched}
+            {"id": run.id, "budget": run.budget, "labels": run.labels, "branched": run.branched, "counts": run.counts}
             | {"spec": run.spec.model_dump(mode="json")}
             for run in plan.runs
         ]
         units = [unit.model_dump(mode="json", exclude_defaults=True) for unit in plan.units]
         record = {"version": VERSION, "title": plan.title, "runs": runs, "units": units, "tuned": plan.tuned}
-        storage.write_json(self.file(STUDY_RECORD), record)
+        storage.write_json(self.file(STUDY_RECORD), record | {"law": plan.law})
 
     def is_ready(self, unit: ScoreJob) -> bool:
         return all(self.run(run).has_ended() for run in unit.candidates)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pydantic
 
+from scaling import plugins
 from scaling.config import DataConfig, ModelConfig, RunSpec
 from scaling.errors import InputError
 from scaling.io import storage
@@ -120,6 +121,7 @@ class Planner:
             seed=recipe.seed,
             init_scale=recipe.init_scale,
             unique_tokens=study.data.unique_tokens,
+            loss_terms=recipe.loss_terms,
         )
         # A batch of another size ends a little sooner or later, so a tuning study groups its runs by this.
         labels = self.labels | ({"length": round(tokens)} if self._is_tuning else {})
@@ -147,8 +149,8 @@ class Planner:
         return (2 if by_default else 0) if study.bracket is None else study.bracket
 
 
-@functools.lru_cache(maxsize=1024)
-def _model(preset: str, family: ModelChoice, size: ModelChoice, vocab: int) -> ModelConfig:
+@plugins.cache(1024)
+def _model(preset: str, family: ModelChoice, size: ModelChoice, vocab: int | None) -> ModelConfig:
     settings = family.model_dump(exclude_none=True) | size.model_dump(exclude_none=True) | {"vocab": vocab}
     params = settings.pop("params", None)
     settings.pop("preset", None)

@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from scaling.data.held_out import describe_leaks
 from scaling.evaluate.caveats import describe_caveats, happened
 from scaling.io import storage, tables
 from scaling.io.outputs import Outputs
 from scaling.io.settings import digest_of
 from scaling.report import write_report
-from scaling.runs.provenance import describe_software
+from scaling.runs.comparability import describe_doubts, some
+from scaling.runs.provenance import PLUGIN, describe_software
 from scaling.runs.records import Record
 from scaling.runs.table import run_table, stores_of, tokenizer_table
-from scaling.study.corpora import differ_in_validation
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.hyperparameters import fit_rules
 from scaling.study.plan import RULES
 from scaling.study.score_table import all_scores, record_old_table, write_table
-from scaling.study.staleness import some
 
 
 def _distinct(values: Iterable[str]) -> str:
@@ -26,26 +24,29 @@ def _distinct(values: Iterable[str]) -> str:
 
 
 def _provenance(plan: Plan, started: Sequence[Record], results: Sequence[Record]) -> dict[str, str]:
+    of_package = ({name: x for name, x in found["code"].items() if name.startswith("scaling/")} for found in started)
     facts = {
         "Corpus": _distinct(source.label for run in plan.runs for source in run.spec.data.sources),
         "Digest of the tokens": _distinct(found["tokens"][:16] for found in started),
-        "Digest of the training code": _distinct(digest_of(found["code"])[:16] for found in started),
+        "Digest of the training code": _distinct(digest_of(code)[:16] for code in of_package),
+        "Plug-ins": _distinct(
+            f"{name.removeprefix(PLUGIN)} ({digest[:8]})"
+            for found in started
+            for name, digest in found["code"].items()
+            if name.startswith(PLUGIN)
+        ),
         "Hardware": _distinct(f"{result['hardware']}, {result['precision']}" for result in results),
         "Software": _distinct(describe_software(result["software"]) for result in results),
     }
     return {name: text for name, text in facts.items() if text}
 
 
-def _warnings(folder: StudyFolder, plan: Plan, started: Sequence[Record], runs: pd.DataFrame) -> Iterator[str]:
+def _warnings(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> Iterator[str]:
     """What changes the meaning of the numbers below it."""
-    stores, named = stores_of(folder, plan.runs), plan.ids
-    yield from describe_leaks(stores)
-    if differ_in_validation(stores):
-        yield "The variants were scored on different text, so their losses do not compare."
+    yield from describe_doubts(folder, plan.runs, stores_of(folder, plan.runs))
     if stale := list(runs["run"][runs["status"] == "stale"].unique()):
         yield f"Left out, as trained on earlier tokens: {some(stale)}. `--stale redo` trains them again."
-    if (versions := len({digest_of(found["code"]) for found in started})) > 1:
-        yield f"These runs were trained by {versions} versions of the code, so their losses may not compare."
+    named = plan.ids
     if others := [
         name for name in storage.names_in(folder.file("runs")) if name not in named and folder.run(name).has_ended()
     ]:
@@ -91,7 +92,7 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         tokenizers=tokenizers,
         rules=rules,
         warnings=[
-            *_warnings(folder, plan, started, runs),
+            *_warnings(folder, plan, runs),
             *missing,
             *describe_caveats(scores[~happened(scores)] if len(scores) else scores),
         ],

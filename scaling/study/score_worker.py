@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from scaling.config import Execution
 from scaling.devices import hosts
-from scaling.devices.backend import choose_backend, describe_devices, use_compilation_cache
-from scaling.errors import Superseded
+from scaling.devices.backend import use_compilation_cache
+from scaling.errors import Diverged, Superseded
 from scaling.evaluate import Result
 from scaling.evaluate.evaluation import Evaluation
 from scaling.evaluate.rows import Dataset
@@ -17,16 +17,14 @@ from scaling.hub.loading import open_model
 from scaling.inference import LanguageModel
 from scaling.io import storage
 from scaling.runs import provenance
+from scaling.runs.life_cycle import carry_out
 from scaling.runs.records import Record
 from scaling.runs.table import on_other_tokens
 from scaling.study.comparison import ScoreJob
 from scaling.study.folder import UNIT_RECORD, StudyFolder
 from scaling.study.score_table import score_rows
-from scaling.train.loop import Diverged
 
 log = logging.getLogger(__name__)
-
-VERSION = 1
 
 
 def _rows_digest(dataset: Dataset, fine_tuned: bool) -> str:
@@ -43,7 +41,7 @@ class Inputs:
     def __init__(self, folder: StudyFolder) -> None:
         self.folder = folder
         self._tasks: dict[str, tuple[Evaluation, str]] = {}
-        self._published = functools.cache(lambda path: open_model(path).digest)
+        self._published = functools.cache(open_model)
 
     def data(self, unit: ScoreJob) -> str | None:
         return unit.data and storage.resolve(unit.data, self.folder.path)
@@ -55,21 +53,29 @@ class Inputs:
             self._tasks[key] = evaluation, _rows_digest(evaluation.dataset, bool(unit.finetune))
         return self._tasks[key]
 
-    def digests(self, unit: ScoreJob) -> dict[str, str]:
-        code = provenance.code_digests(provenance.FINETUNING if unit.finetune else provenance.SCORING)
-        return code | {
-            f"the data of {unit.task.name}": self.task(unit)[1],
-            "the model": self._published(unit.model_path)
-            if unit.published
-            else self.folder.digest_of_runs(unit.candidates),
-        }
+    def inputs(self, unit: ScoreJob) -> dict[str, str]:
+        model = (
+            self._published(unit.model_path).digest if unit.published else self.folder.digest_of_runs(unit.candidates)
+        )
+        return {f"the data of {unit.task.name}": self.task(unit)[1], "the model": model}
+
+    def fingerprint(self, unit: ScoreJob) -> provenance.Fingerprint:
+        if unit.published:
+            config = self._published(unit.model_path).config
+        elif (run := self.folder.run(self.folder.best_run(unit) or unit.candidates[0])).description():
+            config = run.spec().model
+        else:  # its runs have been removed
+            return provenance.Fingerprint(self.inputs(unit))
+        if unit.finetune:
+            return provenance.of_model(config, provenance.FINETUNING, self.inputs(unit), unit.finetune.parts)
+        return provenance.of_model(config, provenance.SCORING, self.inputs(unit))
 
 
 def _scores(unit: ScoreJob, path: str, inputs: Inputs, execution: Execution) -> list[Result]:
     folder = inputs.folder
     if unit.finetune is None:
         return inputs.task(unit)[0].run(LanguageModel(open_model(path), unit.dtype), folder.file("evaluations"))
-    out, limit = folder.tuned(unit.id).path, unit.protocol.limit
+    out, limit = folder.finetuned(unit.id).path, unit.protocol.limit
     return [
         finetune(path, unit.task, out, data=inputs.data(unit), limit=limit, settings=unit.finetune, execution=execution)
     ]
@@ -78,32 +84,20 @@ def _scores(unit: ScoreJob, path: str, inputs: Inputs, execution: Execution) -> 
 def _carry_out(unit: ScoreJob, inputs: Inputs, execution: Execution) -> Record:
     folder, place = inputs.folder, inputs.folder.unit(unit.id)
 
-    def start() -> tuple[int, str | None]:
-        about = {"version": VERSION, "unit": unit.model_dump(mode="json"), "inputs": inputs.digests(unit)}
-        storage.create(place.file(UNIT_RECORD), storage.json_bytes(about))
-        return place.claim(), folder.best_run(unit)
+    def describe() -> None:
+        place.describe({"unit": unit.model_dump(mode="json"), "inputs": inputs.fingerprint(unit).record()}, UNIT_RECORD)
 
-    claim, run = hosts.from_leader(start)
-    result: Record = {"status": "diverged", "reason": "every run diverged"}
-    if path := folder.run(run).path if run else unit.model_path:
-        name = {"model": unit.published.model} if unit.published else {}
-        try:
-            found = _scores(unit, path, inputs, execution)
-            result = {
-                "status": "done",
-                "rows": [row | name for each in found for row in score_rows(each, bool(unit.finetune))],
-            }
-        except Diverged as error:
-            result["reason"] = str(error)
-    precision = choose_backend(unit.finetune.precision if unit.finetune else unit.dtype).precision
-    result |= {"precision": precision, "hardware": describe_devices(), "software": provenance.software()}
+    def score(_: int) -> Record:
+        run = hosts.from_leader(lambda: folder.best_run(unit))
+        if not (path := folder.run(run).path if run else unit.model_path):
+            raise Diverged("every run diverged")
+        name, found = {"model": unit.published.model} if unit.published else {}, _scores(unit, path, inputs, execution)
+        return {
+            "status": "done",
+            "rows": [row | name for each in found for row in score_rows(each, bool(unit.finetune))],
+        }
 
-    def finish() -> None:
-        place.check_claim(claim)
-        place.finish(result)
-
-    hosts.from_leader(finish)
-    return result
+    return carry_out(place, unit.finetune.precision if unit.finetune else unit.dtype, describe, score)
 
 
 def run_units(inputs: Inputs, units: Sequence[ScoreJob], execution: Execution) -> None:
@@ -113,6 +107,7 @@ def run_units(inputs: Inputs, units: Sequence[ScoreJob], execution: Execution) -
     stale = set(hosts.from_leader(lambda: sorted(on_other_tokens(folder, folder.read().runs))))
     for number, unit in enumerate(units, 1):
         if stale & set(unit.candidates):  # their losses cannot say which is the best
+            log.warning("%s is skipped, since its runs were trained on earlier tokens.", unit.title)
             continue
         place = folder.unit(unit.id)
         if hosts.from_leader(lambda: place.has_ended() or not folder.is_ready(unit)):  # noqa: B023
@@ -122,9 +117,6 @@ def run_units(inputs: Inputs, units: Sequence[ScoreJob], execution: Execution) -
         except Superseded:  # two jobs ended the unit's last runs at the same time
             log.info("[%d/%d] %s: another job has taken it", number, len(units), unit.title)
             continue
-        except Exception as error:
-            place.report_failure(error)
-            raise
         main = [row for row in result.get("rows", ()) if row["metric"] == result["rows"][0]["metric"]]
         scores = ", ".join(f"{row['value']:.4g}" if row["shots_used"] or not row["shots"] else "none" for row in main)
         log.info(

@@ -2,39 +2,75 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from scaling.errors import InputError
 from scaling.io import storage
 from scaling.io.outputs import new_set_aside
+from scaling.io.settings import digest_of
+from scaling.runs.comparability import some
+from scaling.runs.pretrained import STALE_RECORD
+from scaling.runs.provenance import Digests, Fingerprint
+from scaling.runs.records import VERSION
 from scaling.study.folder import StudyFolder
 
 log = logging.getLogger(__name__)
 
 Stale = Literal["stop", "keep", "redo"]
-Digests = Mapping[str, str]
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def choice(redo: str, keep: str) -> str:
     return f"Run again with `--stale redo` to set them aside and {redo}, or with `--stale keep` to {keep}."
 
 
-def find_stale(folder: StudyFolder, kind: str, work: Mapping[str, tuple[Digests, Digests]], stale: Stale) -> list[str]:
-    """`work` has, by id, what each was made from and what it would be made from now. Gives the ids to do again."""
-    changes = {
-        name: {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-        for name, (before, now) in work.items()
-        if before != now
-    }
-    if changes and stale == "stop":
-        changed, options = some(sorted(set().union(*changes.values()))), choice("do them again", "use them as they are")
-        raise InputError(f"{len(changes)} {kind} in {folder.path} predate a change to {changed}. {options}")
-    return list(changes) if stale == "redo" else []
+class Staleness:
+    """Applies the user's choice. One to keep stale work holds until something that it was made from changes again."""
+
+    def __init__(self, folder: StudyFolder, stale: Stale) -> None:
+        self._folder, self._stale = folder, stale
+        self._notes = folder.stale_notes()
+
+    def _was_kept(self, name: str, before: Digests, now: Fingerprint) -> bool:
+        note = self._notes.get(name, {})
+        return note.get("kept", False) and note["made"] == digest_of(before) and not now.changes_since(note["now"])
+
+    def objects_to(self, name: str, before: Digests, now: Fingerprint, cause: str | None) -> bool:
+        """Notes how the work `name` stands, and says whether it is stale, for this `cause`, and not to be kept."""
+        is_kept = bool(cause) and (
+            self._stale == "keep" or (self._stale == "stop" and self._was_kept(name, before, now))
+        )
+        self._notes.pop(name, None)
+        if cause or not before.items() >= now.digests.items():
+            today = now.record() if is_kept else now.digests
+            self._notes[name] = {"made": digest_of(before), "now": today, "cause": cause, "kept": is_kept}
+        return bool(cause) and not is_kept
+
+    def find(self, kind: str, work: Mapping[str, tuple[Digests, Fingerprint]]) -> list[str]:
+        """`work` has, by id, what each was made from and what it would be made from now. Gives the ids to do again."""
+        stale = {}
+        for name, (before, now) in work.items():
+            changes = now.changes_since(before)
+            cause = f"these {kind} predate a change to {some(sorted(changes))}" if changes else None
+            if self.objects_to(name, before, now, cause):
+                stale[name] = changes
+        if stale and self._stale == "stop":
+            changed, options = (
+                some(sorted(set().union(*stale.values()))),
+                choice("do them again", "use them as they are"),
+            )
+            raise InputError(f"{len(stale)} {kind} in {self._folder.path} predate a change to {changed}. {options}")
+        return list(stale)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._notes.pop(name, None)
+
+    def save(self, planned: Collection[str]) -> None:
+        """Drops the notes on runs and scores that the study no longer has."""
+        self.forget([name for name in self._notes if name.isalnum() and name not in planned])
+        if self._notes != self._folder.stale_notes():
+            storage.write_json(self._folder.file(STALE_RECORD), {"version": VERSION, "notes": self._notes})
 
 
 class SetAside:

@@ -6,22 +6,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
+from scaling import plugins
 from scaling.data.held_out import describe_leak
 from scaling.data.prepare import Preparation
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
 from scaling.io import storage
-from scaling.runs import provenance
+from scaling.runs.comparability import differ_in_validation, made_from, some
 from scaling.runs.planned import PlannedRun, distinct
+from scaling.runs.provenance import Fingerprint
 from scaling.study import follow_ups
 from scaling.study.comparison import ScoreJob
-from scaling.study.corpora import differ_in_validation, find_corpora, note_moves
+from scaling.study.corpora import find_corpora, note_moves
 from scaling.study.definition import Study
 from scaling.study.folder import Plan, StudyFolder
 from scaling.study.plan import planners, runs_of
 from scaling.study.repeats import Pools, check_repeats
 from scaling.study.score_plan import generated_task, plan_units
-from scaling.study.staleness import SetAside, Stale, choice, find_stale, some
+from scaling.study.staleness import SetAside, Stale, Staleness, choice
+from scaling.train.fingerprint import run_fingerprint
 
 if TYPE_CHECKING:
     from scaling.study.score_worker import Inputs
@@ -42,10 +45,17 @@ class Sweep:
             raise InputError(f"`stale` is stop, keep or redo, not {self.stale!r}")
         self._planners = planners(self.study, self.base)
         self._planned, self._set_aside = runs_of(self._planners), SetAside(self.folder)
+        self._staleness = Staleness(self.folder, self.stale)
         self.plan = self._plan(self._planned)  # `prepare` adds the runs that the results so far call for
 
     def _plan(self, runs: Sequence[PlannedRun]) -> Plan:
-        return Plan(self.study.title, runs, plan_units(self.study, self.base, runs), tuple(self.study.tune))
+        return Plan(
+            self.study.title,
+            runs,
+            plan_units(self.study, self.base, runs),
+            tuple(self.study.tune),
+            self.study.model_dump(include={"law"})["law"],
+        )
 
     def _is_asked_for(self, name: str) -> bool:
         return not self.only or name in self.only
@@ -71,8 +81,17 @@ class Sweep:
             raise InputError(f"the study has no run {some(unknown)}; `scaling plan --out DIR` lists the ids")
         for unit in self.plan.units:
             if not unit.is_generated:
-                self._inputs.digests(unit)  # refuses faulty data, and a model that does not open
+                self._inputs.inputs(unit)  # refuses faulty data, and a model that does not open
+        if specs := [run.spec for run in self._to_train() if plugins.used(run.spec.parts)]:
+            from scaling.train.checks import check_plugins
+
+            check_plugins(specs)
         return corpora
+
+    def _to_train(self) -> list[PlannedRun]:
+        return [
+            run for run in (self._planned if self.stale == "redo" else self.pending()) if self._is_asked_for(run.id)
+        ]
 
     @functools.cached_property
     def _earlier_follow_ups(self) -> list[PlannedRun]:
@@ -85,14 +104,22 @@ class Sweep:
             return TokenStore.open(path)
         store = TokenStore.open(path)
         runs = [run for run in (*self._planned, *self._earlier_follow_ups) if run.spec.data == preparation.data]
-        stays = self.stale == "keep" or (self.stale == "redo" and not any(self._is_asked_for(run.id) for run in runs))
-        if changed := not stays and preparation.changed_since(store):
+        if self.stale == "redo" and not any(self._is_asked_for(run.id) for run in runs):
+            store.check()
+            return store
+        if changed := preparation.changed_since(store):
             cause = f"the corpus has changed since runs in {self.folder.path} were trained: {some(changed)}"
         else:
             store.check()
-            if stays or not (leak := describe_leak(store)):
-                return store
-            cause = f"the runs in {self.folder.path} have tokens from an earlier release, in which {leak}"
+            leak = describe_leak(store)
+            cause = (
+                f"the runs in {self.folder.path} have tokens from an earlier release, in which {leak}" if leak else ""
+            )
+        stamps, name = preparation.stamps() if changed else {}, f"tokens/{preparation.data.digest()[:12]}"
+        now = Fingerprint({file: stamps.get(file, "") for file in changed})
+        if not self._staleness.objects_to(name, {"the tokens": store.digest}, now, cause):
+            store.check()
+            return store
         if self.stale == "stop" and any(self.folder.run(run.id).description() for run in runs):
             raise InputError(f"{cause}. {choice('train again on new tokens', 'go on with the old tokens')}")
         return self._build_beside(preparation)
@@ -105,9 +132,10 @@ class Sweep:
     def _agree_on_validation(self, corpora: Sequence[Preparation], stores: dict[str, TokenStore]) -> None:
         """A variant that is tokenized now may hold out other text than those of an earlier release or corpus did."""
         cause = f"the variants in {self.folder.path} are scored on different text, so their losses do not compare"
-        if self.stale == "keep":
-            log.warning("As asked, going on though %s.", cause)
+        made = {key: store.digest for key, store in stores.items()}
+        if not self._staleness.objects_to("the validation text", made, Fingerprint(), cause):
             return
+        self._staleness.forget(["the validation text"])
         if self.stale == "redo" and not self.only:
             for found in corpora:
                 if not stores[key := found.data.digest()].passage_bytes:
@@ -116,24 +144,27 @@ class Sweep:
             raise InputError(f"{cause}. {choice('train all of them again, with no --run', 'go on')}")
 
     def _stale_runs(self, runs: Sequence[PlannedRun], stores: dict[str, TokenStore]) -> list[str]:
-        now = provenance.code_digests()
         work = {
-            run.id: (made["code"] | {"the tokens": made["tokens"]}, now | {"the tokens": store.digest})
+            run.id: (made_from(made), run_fingerprint(run.spec, store, made))
             for run in runs
             if (store := stores.get(run.spec.data.digest())) and (made := self.folder.run(run.id).description())
         }
-        return find_stale(self.folder, "runs", work, self.stale)
+        return self._staleness.find("runs", work)
 
     def _settle_runs(self, runs: Sequence[PlannedRun]) -> list[str]:
         """Gives the stale runs that stay, since they were not asked for."""
         stale = self._stale_runs(runs, self._stores)
-        self._set_aside.runs(list(filter(self._is_asked_for, stale)))
-        return [name for name in stale if not self._is_asked_for(name)]
+        self._set_aside.runs(redone := list(filter(self._is_asked_for, stale)))
+        self._staleness.forget(redone)
+        return [name for name in stale if name not in redone]
 
     def _settle_units(self, units: Sequence[ScoreJob]) -> None:
-        now = {unit.id: self._inputs.digests(unit) for unit in units}
-        work = {name: (about["inputs"], now[name]) for name in now if (about := self.folder.unit_record(name))}
-        self._set_aside.units(list(filter(self._is_asked_for, find_stale(self.folder, "scores", work, self.stale))))
+        for unit in units:
+            self._inputs.inputs(unit)  # the generated task can be checked only now
+        started = [(unit, about) for unit in units if (about := self.folder.unit_record(unit.id))]
+        work = {unit.id: (about["inputs"], self._inputs.fingerprint(unit)) for unit, about in started}
+        self._set_aside.units(redone := list(filter(self._is_asked_for, self._staleness.find("scores", work))))
+        self._staleness.forget(redone)
 
     @functools.cached_property
     def _stores(self) -> dict[str, TokenStore]:
@@ -186,6 +217,7 @@ class Sweep:
             later += targets
         self.plan = self._plan([*self._planned, *later])
         self._settle_units(self.plan.units)
+        self._staleness.save(self.plan.ids)
         self.folder.write(self.plan)
 
     def pending(self) -> list[PlannedRun]:
@@ -199,13 +231,11 @@ class Sweep:
         from scaling.devices import hosts
         from scaling.study import train_worker
 
-        hosts.connect()
         execution, taken = self.study.execution, set[str]()
 
         def check() -> None:
             self._corpora  # noqa: B018
-            runs = self._planned if self.stale == "redo" else self.pending()
-            train_worker.check_fit([run for run in runs if self._is_asked_for(run.id)], execution)
+            train_worker.check_fit(self._to_train(), execution)
 
         hosts.from_leader(check)
         while True:

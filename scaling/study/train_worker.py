@@ -15,9 +15,10 @@ from scaling.devices.backend import use_compilation_cache
 from scaling.io.numbers import format_count
 from scaling.io.threads import map_ahead
 from scaling.runs.planned import PlannedRun
-from scaling.spec.placement import choose_layout
+from scaling.spec.placement import choose_placement
 from scaling.study.folder import Plan, StudyFolder
-from scaling.train.pretrain import compile_run, pretrain
+from scaling.train.pretrain import pretrain
+from scaling.train.programs import compile_run
 from scaling.train.setup import this_machine
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _COMPILED_AHEAD = 6  # runs; fewer than `shared_trainer` keeps
 def check_fit(runs: Sequence[PlannedRun], execution: Execution) -> None:
     """Refuses now, and not hours into a sweep, a run that this machine cannot hold."""
     for spec in (run.spec for run in runs):
-        choose_layout(spec.model, spec.optimizer.name, spec.batch, execution, this_machine(spec.precision))
+        choose_placement(spec.model, spec.optimizer.name, spec.batch, execution, this_machine(spec.precision))
 
 
 def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: Execution) -> None:
@@ -57,11 +58,7 @@ def train_runs(folder: StudyFolder, plan: Plan, ids: Sequence[str], execution: E
             siblings = None
             if run.branched:
                 siblings = [folder.run(name) for name in known if known[name].trunk == run.trunk and name != run.id]
-            try:
-                result = pretrain(spec, open_store(folder.tokens(spec.data)), run_folder, execution, title, siblings)
-            except Exception as error:
-                run_folder.report_failure(error)
-                raise
+            result = pretrain(spec, open_store(folder.tokens(spec.data)), run_folder, execution, title, siblings)
             size = f"{format_count(run.params)} parameters, {format_count(spec.tokens)} tokens"
             if result["status"] == "done":
                 loss = result["validation"][spec.data.main_validation]["loss"]

@@ -14,7 +14,7 @@ from scaling.runs.planned import Labels
 from scaling.study.definition import Study
 
 MAX_RUNS = 10_000
-_FIXED = ("title", "execution", "variants", "axes", "tune", "compare", "confirm")
+_FIXED = ("title", "execution", "variants", "axes", "tune", "compare", "confirm", "law")
 # One law spans these, so their values are no rivals.
 _WITHIN_A_VARIANT = ("data.unique_tokens", "sizes", "tokens", "budgets")
 
@@ -28,7 +28,7 @@ def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     """A nested mapping changes the keys that it names, and keeps the rest of its section."""
     for key, value in settings.items():
         key = prefix + key.lower()
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and "name" not in value:  # a mapping with a name chooses another part
             yield from _dotted(value, f"{key}.")
         elif key.partition(".")[0] in _FIXED:
             raise InputError(f"{key} is the same for the whole study, and cannot vary")

@@ -9,25 +9,22 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import numpy as np
-
 from scaling.config import Execution, OptimizerConfig, Schedule
 from scaling.devices import hosts, signals
+from scaling.errors import Diverged
 from scaling.io import storage
 from scaling.io.progress import Progress, progress_bar
 from scaling.io.threads import map_ahead
 from scaling.model import Params
+from scaling.optimizers import pack_hyperparameters
 from scaling.runs import checkpoint
 from scaling.runs.records import REPORT_SECONDS, Record, RunFolder
 from scaling.train.metrics_log import MetricsLog
-from scaling.train.optimizer import pack_hyperparameters
-from scaling.train.step import State, Trainer
+from scaling.train.step import State, StepReport, Trainer
 
 log = logging.getLogger(__name__)
 
-# What a host may ask for. A request rides through the step and comes back as the highest of all hosts', so they
-# act on it at the same step without any further exchange.
+# Each host's request to save or stop is reduced inside the training step, so all hosts act at the same step.
 CARRY_ON, FLUSH, SAVE, STOP = range(4)
 _LAG = 2  # steps in flight before the oldest one's loss is read, so that the devices never wait for the host
 _PREFETCH = 4
@@ -55,14 +52,10 @@ class Job:
     batch_tokens: int
     validate: Callable[[Params], Record]  # numbers to log
     diverged_above: float  # a training loss
-    peak_rate: float  # tokens a second at an MFU of 100%
+    peak_rate: float  # tokens per second at an MFU of 100%
     kept_steps: Collection[int] = ()  # saved, and never pruned
     origin: Origin | None = None  # where to start, in place of `init`
     ends_with_optimizer: bool = True  # without it, the last checkpoint is a third of the size, and no Loop opens it
-
-
-class Diverged(Exception):
-    pass
 
 
 class Loop:
@@ -77,7 +70,7 @@ class Loop:
         self.metrics = MetricsLog(run, self.step, hosts.is_leader())
         self.saver = checkpoint.Saver(run, claim, execution.keep_last, self.stays)
         self._log_every = execution.log_every or -(-job.schedule.steps // 500)
-        self._in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        self._in_flight: collections.deque[tuple[int, StepReport]] = collections.deque()
         self._flushed_at = self._saved_at = time.monotonic()
         self._started = self._saved_at - (self.metrics.rows[-1]["seconds"] if self.metrics.rows else 0)
         self.tokens_per_second = 0.0
@@ -112,7 +105,8 @@ class Loop:
         job, request = self.job, CARRY_ON
         while len(self._in_flight) > leave:
             step, report = self._in_flight.popleft()
-            loss, norm, asked = np.asarray(report).tolist()
+            values = report.read()
+            loss, norm, asked = values["loss"], values["gradient_norm"], values.pop("request")
             if not (loss < job.diverged_above and math.isfinite(norm)):
                 raise Diverged(f"at step {step} the loss was {loss:.4g} and the gradient norm {norm:.4g}")
             request = max(request, int(asked))
@@ -123,8 +117,7 @@ class Loop:
                     {
                         "step": step,
                         "tokens": step * job.batch_tokens,
-                        "loss": loss,
-                        "gradient_norm": norm,
+                        **{name: value for name, value in values.items() if math.isfinite(value)},
                         "rate": job.optimizer.rate * job.schedule.factor(step - 1),
                         "seconds": round(self.seconds, 3),
                         "mfu": round(self.tokens_per_second / job.peak_rate, 4),
@@ -169,7 +162,7 @@ class Loop:
                 asking = job.trainer.request(self._request())
                 self.state, report = job.trainer.step(self.state, batch, hyperparameters, asking)
                 self.step += 1
-                report.copy_to_host_async()
+                report.values.copy_to_host_async()
                 self._in_flight.append((self.step, report))
                 request = self._settle(_LAG, bar)
                 if self.step == steps or self.step % save_every == 0 or self.stays(self.step):

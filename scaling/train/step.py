@@ -3,103 +3,103 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from scaling.config import UNSCORED
-from scaling.devices.mesh import AXES, AnyMesh, Axes, abstract_params, constrain, sharding, summed_over_replicas
-from scaling.model import Model, Params, summed_loss, token_losses
-from scaling.train.optimizer import Hyperparameters, Optimizer
+from scaling import plugins
+from scaling.config import UNSCORED, Part
+from scaling.devices.mesh import AnyMesh, abstract_params, constrain, sharding, summed_over_replicas
+from scaling.model import Model, Params
+from scaling.model.loss import Metrics, token_losses
+from scaling.optimizers.groups import ANY_HYPERPARAMETERS, Hyperparameters, Optimizer
+from scaling.train.objective import Batch, NextToken, Objective
+
+BATCH_AXES = (None, "batch", None, None)
 
 
 class State(NamedTuple):
     params: Params
-    optimizer: dict[str, Any]
+    optimizer: optax.OptState
 
 
-# A row's inputs and its targets travel as one array: one transfer a step.
-Batch = Int[Array, "micro_batches rows 2 time"]
-BATCH_AXES = (None, "batch", None, None)
-
-
-class Objective(Protocol):
-    """What a trainer minimizes. Its batch is any tree of arrays whose first axis is the micro-batches."""
-
-    def layout(self, model: Model) -> dict[str, tuple[tuple[int, ...], Axes]]:
-        """The model's parameters, and any of its own."""
-
-    def share_of(self, model: Model, batch: Any) -> Callable[[Params, Any], Float[Array, ""]]:
-        """A function of the parameters and one micro-batch, whose values add up to the whole batch's loss."""
-
-
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["names"])
 @dataclass(frozen=True)
-class NextToken:
-    """The mean loss over the whole batch's scored tokens, however they fall into micro-batches."""
+class StepReport:
+    """A step's metrics as one array, which is one transfer from the devices."""
 
-    def layout(self, model: Model) -> dict[str, tuple[tuple[int, ...], Axes]]:
-        return model.layout
+    names: tuple[str, ...]
+    values: Float[Array, " metrics"]
 
-    def share_of(self, model: Model, batch: Batch) -> Callable[[Params, Any], Float[Array, ""]]:
-        scored = jnp.maximum(1, (batch[:, :, 1] != UNSCORED).sum())
-
-        def share(params: Params, rows: Int[Array, "rows 2 time"]) -> Float[Array, ""]:
-            return summed_loss(model.hidden(params, rows[:, 0]), model.head(params), rows[:, 1], model.backend) / scored
-
-        return share
+    def read(self) -> dict[str, float]:
+        return dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
 
 
 class Trainer:
-    def __init__(self, model: Model, optimizer: str, mesh: AnyMesh, objective: Objective | None = None) -> None:
+    def __init__(self, model: Model, optimizer: Part, mesh: AnyMesh, objective: Objective | None = None) -> None:
         self.model, self.mesh, self.objective = model, mesh, objective or NextToken()
-        self._layout = layout = self.objective.layout(model)
-        self.optimizer = Optimizer(optimizer, {name: axes for name, (_, axes) in layout.items()}, model.backend)
-        self._replicated = sharding([], [], mesh)
-        params: Any = abstract_params(layout, mesh)
-        shapes = State(params, jax.eval_shape(self.optimizer.init, params))
-        self.abstract_state: State = jax.tree.map_with_path(self._with_sharding, shapes)
-        self._shardings: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        self._parameters = self.objective.parameters(model)
+        self.optimizer = Optimizer(optimizer, self._parameters, model.backend.precision)
+        params: Any = abstract_params(self._parameters, mesh)
+        self.abstract_state = State(
+            params, jax.tree.map_with_path(self._with_sharding, self.optimizer.abstract_state())
+        )
+        shardings, replicated = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state), sharding([], [], mesh)
         jit = functools.partial(model.backend.jit, mesh=mesh)
-        self.init = jit(self._init, out_shardings=self._shardings)
-        self.start = jit(self._start, out_shardings=self._shardings, static_argnums=0)
-        self.step = jit(self._step, out_shardings=(self._shardings, self._replicated), donate_argnums=0)
-        self.gradients = jit(self._gradients, out_shardings=self._replicated)  # for checks
-        self.score = jit(self._score, out_shardings=self._replicated)
+        self.init = jit(self._init, out_shardings=shardings)
+        self.start = jit(self._start, out_shardings=shardings, static_argnums=0)
+        self.step = jit(self._step, out_shardings=(shardings, replicated), donate_argnums=0)
+        self.gradients = jit(self._gradients, out_shardings=replicated)  # for checks
+        self.score = jit(self._score, out_shardings=replicated)
         self.request = functools.cache(self._request)
+        self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
     def _with_sharding(self, path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        """The optimizer's moments are split like the parameter that they are named after."""
-        layout = self._layout.get(getattr(path[-1], "key", ""))
-        placed = sharding(layout[1], leaf.shape, self.mesh) if layout else self._replicated
+        placed = sharding(self.optimizer.axes_of(path, leaf.shape), leaf.shape, self.mesh)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
 
-    def _init(self, seed: Int[Array, ""]) -> State:
-        return self._start(lambda model: model.init(jax.random.key(seed)))
+    def _init(
+        self, hyperparameters: Hyperparameters, seed: Int[Array, ""], scale: Float[Array, ""] | float = 1
+    ) -> State:
+        def draw(model: Model) -> Params:
+            drawn = model.init(jax.random.key(seed))
+            return {name: x if model.parameters[name].group == "vector" else x * scale for name, x in drawn.items()}
 
-    def _start(self, make: Callable[..., Params], *arguments: Any) -> State:
+        return self._start(draw, hyperparameters)
+
+    def _start(self, make: Callable[..., Params], hyperparameters: Hyperparameters, *arguments: Any) -> State:
         """The state before the first step, with the parameters `make(model, *arguments)`."""
         params = make(self.model, *arguments)
-        return State(params, self.optimizer.init(params))
+        return State(params, self.optimizer.init(params, hyperparameters))
 
-    def _gradients(self, params: Params, batch: Any) -> tuple[Float[Array, ""], Params]:
-        rounded, share = self.model.for_compute(params), self.objective.share_of(self.model, batch)
+    def _gradients(self, params: Params, batch: Any) -> tuple[Metrics, Params]:
+        rounded, loss = self.model.for_compute(params), self.objective.micro_batch_loss(self.model, batch)
 
-        def accumulate(total: tuple[Array, Params], rows: Any) -> tuple[tuple[Array, Params], None]:
-            loss, gradients = jax.tree.map(jnp.add, total, jax.value_and_grad(share)(rounded, rows))
-            return (loss, {name: constrain(x, *self._layout[name][1]) for name, x in gradients.items()}), None
+        def accumulate(total: Params, rows: Any) -> tuple[Params, Metrics]:
+            gradients, metrics = jax.grad(loss, has_aux=True)(rounded, rows)
+            return {
+                name: constrain(total[name] + x, *self._parameters[name].axes) for name, x in gradients.items()
+            }, metrics
 
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
-        return summed_over_replicas(lambda rows: jax.lax.scan(accumulate, zeros, rows)[0], batch)
+        def of_replica(micro_batches: Any) -> tuple[Metrics, Params]:
+            gradients, metrics = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, params), micro_batches)
+            return jax.tree.map(jnp.sum, metrics), gradients
 
-    def _step(self, state: State, batch: Any, hyperparameters: Array, requests: Array) -> tuple[State, Array]:
-        """Gives the next state, and one array of the loss, the gradient norm and the highest of the hosts' requests."""
-        loss, gradients = self._gradients(state.params, batch)
-        params, optimizer, norm = self.optimizer.update(state.params, gradients, state.optimizer, hyperparameters)
-        return State(params, optimizer), jnp.stack([loss, norm, requests.max()])
+        return summed_over_replicas(of_replica, batch)
+
+    def _step(self, state: State, batch: Any, hyperparameters: Array, requests: Array) -> tuple[State, StepReport]:
+        """The report has the objective's metrics, the gradient norm before clipping, and the highest request."""
+        metrics, gradients = self._gradients(self.optimizer.gradient_point(*state), batch)
+        state = State(
+            *self.optimizer.update(state.params, gradients, state.optimizer, hyperparameters, metrics["loss"])
+        )
+        metrics |= {"gradient_norm": optax.tree.norm(gradients), "request": requests.max()}
+        return state, StepReport(tuple(metrics), jnp.stack(list(metrics.values())))
 
     def _score(self, params: Params, batch: Batch) -> Float[Array, "micro_batches 2 time"]:
         """The summed loss and the count of scored tokens, at each position."""
@@ -113,31 +113,20 @@ class Trainer:
 
     def _request(self, level: int) -> Float[Array, " devices"]:
         """This host's request, as its devices' entries of one array."""
-        placed = NamedSharding(self.mesh, PartitionSpec(AXES))
-        return jax.make_array_from_callback((self.mesh.size,), placed, lambda _: np.full(1, level, np.float32))
+        return jax.make_array_from_callback(
+            (self.mesh.size,), self._per_device, lambda _: np.full(1, level, np.float32)
+        )
 
     def abstract_batch(self, micro_batches: int, rows: int) -> jax.ShapeDtypeStruct:
         shape = (micro_batches, rows, 2, self.model.config.context)
         return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding(BATCH_AXES, shape, self.mesh))
 
-    def lower_step(self, micro_batches: int, rows: int) -> jax.stages.Lowered:
-        batch, hyperparameters = self.abstract_batch(micro_batches, rows), np.array(Hyperparameters(), np.float32)
-        return self.step.lower(self.abstract_state, batch, hyperparameters, self.request(0))
-
-    def place(
-        self, read_rows: Callable[[np.ndarray], np.ndarray], numbers: Int[np.ndarray, "micro_batches rows"]
-    ) -> Batch:
-        """Makes a batch from `read_rows(numbers) -> [rows, 2, time]`. Each host reads only its devices' rows."""
-        shape, placed = (like := self.abstract_batch(*numbers.shape)).shape, like.sharding
-
-        def rows_of(index: Any) -> np.ndarray:
-            return numbers[index[:2]]
-
-        # Devices along the tensor axis hold the same rows. One read serves all, which counts in a bucket.
-        wanted = np.unique([rows_of(index) for index in placed.addressable_devices_indices_map(shape).values()])
-        rows = read_rows(wanted)
-        return jax.make_array_from_callback(shape, placed, lambda index: rows[wanted.searchsorted(rows_of(index))])
+    def trace_step(self, micro_batches: int, rows: int) -> jax.stages.Traced:
+        requests = jax.ShapeDtypeStruct((self.mesh.size,), jnp.float32, sharding=self._per_device)
+        return self.step.trace(
+            self.abstract_state, self.abstract_batch(micro_batches, rows), ANY_HYPERPARAMETERS, requests
+        )
 
 
 # Runs of one shape share a trainer, and with it the compiled programs.
-shared_trainer = functools.lru_cache(maxsize=16)(Trainer)
+shared_trainer = plugins.cache(16)(Trainer)

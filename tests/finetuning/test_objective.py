@@ -18,13 +18,14 @@ from scaling.finetuning.packed_batches import ABSENT, Batches, Costs, Packed
 from scaling.finetuning.sharding import place
 from scaling.finetuning.task_head import TaskObjective, with_head
 from scaling.inference.text import Vocabulary
-from scaling.model import Dropout, Model, drop
+from scaling.model import Model
+from scaling.model.packing import Dropout, drop
 from scaling.spec.shapes import build_model
 from scaling.train.step import Trainer
 from tests.inference.tiny import encode as tokens_of
 from tests.inference.tiny import tokenizer
 from tests.model.test_decoder import reference
-from tests.support import prose
+from tests.support import ADAMW, mesh_config, prose
 
 START, DELIMITER, EXTRACT = 300, 301, 302
 CLASSES = {"prompt": "{{a}}", "choices": ["x", "y", "z"], "label": "{{label}}"}
@@ -54,10 +55,13 @@ class Case:
             Model(self.config, Backend("cpu", "float32")),
             TaskObjective.of(self.task, aux_weight, dropout),
         )
-        self.trainer, generator = Trainer(model, "adamw", make_mesh(mesh), objective), np.random.default_rng(0)
+        self.trainer, generator = (
+            Trainer(model, ADAMW, make_mesh(mesh_config(*mesh)), objective),
+            np.random.default_rng(0),
+        )
         self.params = {
             name: np.float32(name.endswith("gain") + generator.normal(0, 0.25, shape))
-            for name, (shape, _) in objective.layout(model).items()
+            for name, (shape, _) in objective.parameters(model).items()
         }
 
     def ours(self, rows, shards):

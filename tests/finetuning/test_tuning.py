@@ -13,14 +13,13 @@ from typer.testing import CliRunner
 
 import scaling
 from scaling.cli import app
-from scaling.errors import InputError
+from scaling.errors import Diverged, InputError
 from scaling.evaluate import Evaluation, Protocol, load_task
 from scaling.finetuning.options import Finetuning
 from scaling.finetuning.training import check_ending
-from scaling.finetuning.trials import TuningFolder
+from scaling.finetuning.trials import FinetuneFolder
 from scaling.hub.export import write_model
 from scaling.spec.shapes import build_model
-from scaling.train.loop import Diverged
 from tests import support
 from tests.cli.test_models import start_script
 from tests.inference.tiny import tiny
@@ -70,7 +69,7 @@ def test_it_learns_and_is_scored_like_zero_shot(home, tuned):
     same = ("model", "params", "task", "split", "shots", "items", "cut")
     assert [getattr(result, key) for key in same] == [getattr(zero, key) for key in same]
     assert result.chance["acc"] == 0.5 and result.chance["logprob"] == pytest.approx(-np.log(2))
-    assert TuningFolder(str(out)).progress().items() >= {"step": 40, "steps": 40}.items()
+    assert FinetuneFolder(str(out)).progress().items() >= {"step": 40, "steps": 40}.items()
 
 
 def test_a_finished_folder_answers_at_once_and_refuses_other_inputs(home, tuned, tmp_path):
@@ -114,7 +113,7 @@ def test_the_saved_model_predicts_on_a_users_file(home, tuned, tmp_path):
 
 def test_a_rate_is_selected_on_training_data_and_a_diverged_one_never_scores(home, tmp_path):
     result = tune(home, tmp_path / "several", rate=[1e-7, 1e6, 0.005], limit=20)
-    outcome = TuningFolder(str(tmp_path / "several")).result()
+    outcome = FinetuneFolder(str(tmp_path / "several")).result()
     assert [trial["status"] for trial in outcome["trials"]] == ["done", "diverged", "done"]
     assert (outcome["rate"], outcome["examples"], outcome["held_out"]) == (0.005, 144, 16)
     assert result.metrics["acc"] >= 0.9
@@ -189,7 +188,7 @@ def test_what_cannot_be_tuned_is_refused_before_anything_is_written(home, tmp_pa
 
 
 def logged(out):
-    return [(row["step"], row["loss"]) for row in TuningFolder(str(out / "trials" / "0")).metrics()]
+    return [(row["step"], row["loss"]) for row in FinetuneFolder(str(out / "trials" / "0")).metrics()]
 
 
 def test_a_killed_fine_tune_ends_bit_for_bit_like_an_unbroken_one(home, tuned, tmp_path):

@@ -45,7 +45,7 @@ def change(path, **values):
 
 
 def read_params(model):
-    return model.stored.read(abstract_params(Model(model.config, model.backend).layout, model.mesh))
+    return model.stored.read(abstract_params(Model(model.config, model.backend).parameters, model.mesh))
 
 
 @pytest.mark.parametrize("architecture", STOCK)

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from scaling.devices.backend import Backend
+from scaling.inference.checks import random_params
 from scaling.model import Model
-from scaling.model.attention import splash_attention, xla_attention
+from scaling.model.kernels import splash_attention, xla_attention
 from scaling.spec.shapes import build_model
-from scaling.train.doctor import random_params
 
 CPU = Backend("cpu", "float32")
 

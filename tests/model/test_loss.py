@@ -8,7 +8,8 @@ from scipy.special import logsumexp
 from scaling.config import UNSCORED
 from scaling.devices.backend import Backend
 from scaling.devices.mesh import make_mesh
-from scaling.model import summed_loss, token_losses
+from scaling.model.loss import summed_loss, token_losses
+from tests.support import mesh_config
 
 CPU = Backend("cpu", "float32")
 
@@ -38,7 +39,7 @@ def example(batch, time, vocab, width=8):
 )
 def test_loss_and_gradients_equal_the_plain_ones(shape, mesh, platform):
     hidden, head, targets = example(*shape)
-    with jax.set_mesh(make_mesh(mesh)):
+    with jax.set_mesh(make_mesh(mesh_config(*mesh))):
         ours = jax.value_and_grad(lambda *x: 0.5 * summed_loss(*x, targets, Backend(platform, "float32")), (0, 1))
         found = jax.jit(ours)(hidden, head)
     expected = jax.jit(jax.value_and_grad(lambda *x: 0.5 * plain(*x, targets), (0, 1)))(hidden, head)
@@ -47,7 +48,7 @@ def test_loss_and_gradients_equal_the_plain_ones(shape, mesh, platform):
 
 def test_padding_has_probability_zero():
     hidden, head, _ = example(1, 1, 257)
-    with jax.set_mesh(make_mesh((1, 1, 4))):
+    with jax.set_mesh(make_mesh(mesh_config(1, 1, 4))):
         losses = jax.jit(token_losses, static_argnums=3)(hidden.repeat(257, 1), head, np.arange(257)[None], CPU)
     assert np.exp(-losses).sum() == pytest.approx(1, abs=1e-5)
 

@@ -11,11 +11,10 @@ import pytest
 
 import scaling
 from scaling import api
-from scaling.errors import InputError
+from scaling.errors import Diverged, InputError
 from scaling.io import storage
 from scaling.runs import checkpoint, provenance
 from scaling.train import pretrain
-from scaling.train.loop import Diverged
 from tests.support import contents, exit_code, prose, run_folders, saved_steps, write_jsonl, write_study
 
 ONE_RUN = {"tokens": 30 * 256}

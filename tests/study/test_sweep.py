@@ -14,10 +14,9 @@ import scaling
 from scaling import api
 from scaling.data.tokenizer import load_tokenizer
 from scaling.devices.backend import Backend
-from scaling.errors import InputError
+from scaling.errors import Diverged, InputError
 from scaling.model import Model
 from scaling.runs import checkpoint
-from scaling.train.loop import Diverged
 from scaling.train.pretrain import check_ending
 from tests.support import ROOT, contents, prose, run, run_folders, saved_steps, write_jsonl, write_study
 

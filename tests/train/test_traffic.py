@@ -5,6 +5,7 @@ from jax.sharding import PartitionSpec
 
 from benchmarks import traffic
 from scaling.devices.mesh import make_mesh
+from tests.support import mesh_config
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,8 @@ def test_the_count_of_a_program_whose_traffic_is_known():
         return jax.lax.fori_loop(0, 5, lambda _, x: jax.lax.psum(jax.numpy.sin(x), "fsdp"), x)
 
     spec = PartitionSpec("fsdp")
-    mapped = jax.shard_map(five_sums, mesh=make_mesh((2, 4, 1)), in_specs=spec, out_specs=spec, check_vma=False)
+    mapped = jax.shard_map(
+        five_sums, mesh=make_mesh(mesh_config(2, 4, 1)), in_specs=spec, out_specs=spec, check_vma=False
+    )
     program = jax.jit(mapped).lower(np.zeros(400, np.float32)).compile().as_text()
     assert traffic.sent(program) == 5 * 2 * 3 / 4 * 400

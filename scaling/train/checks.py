@@ -1,0 +1,79 @@
+"""Tries a run's plug-ins on a small copy of its model, before anything is spent on it."""
+
+import functools
+import logging
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+import optax
+
+from scaling import plugins
+from scaling.config import MeshConfig, ModelConfig, OptimizerConfig, Part, RunSpec
+from scaling.devices.backend import PLAIN
+from scaling.devices.mesh import make_mesh
+from scaling.errors import InputError
+from scaling.inference.checks import check_model, small_copy
+from scaling.model import Model
+from scaling.optimizers import pack_hyperparameters
+from scaling.train.objective import NextToken
+from scaling.train.step import Trainer
+
+log = logging.getLogger(__name__)
+
+_STEPS = 8  # a gradient reaches past one more weight that starts at zero with each
+
+
+@plugins.cache(64)
+def _check_training(model: ModelConfig, optimizer: OptimizerConfig, terms: tuple[Part, ...]) -> None:
+    def blame(*kinds: str) -> str:
+        parts = [*model.parts, ("optimizer", optimizer.name), *(("loss_term", term) for term in terms)]
+        suspects = plugins.used(parts)
+        return " or ".join(map(str, [part for part in suspects if part.kind in kinds] or suspects))
+
+    mesh = make_mesh(MeshConfig(), jax.local_devices())
+    trainer, hyperparameters = (
+        Trainer(Model(model, PLAIN), optimizer.name, mesh, NextToken(terms)),
+        pack_hyperparameters(optimizer, 0.1),
+    )
+    batch = np.random.default_rng(0).integers(0, model.vocab, (1, 2, 2, model.context), np.int32)
+
+    @functools.partial(PLAIN.jit, mesh=mesh)
+    def step(params: dict, state: optax.OptState) -> tuple:
+        metrics, gradients = trainer.gradients(trainer.optimizer.gradient_point(params, state), batch)
+        return *trainer.optimizer.update(params, gradients, state, hyperparameters, metrics["loss"]), gradients, metrics
+
+    params, state = trainer.init(hyperparameters, 0)
+    unreached, slope = set(params), 0.0
+    for _ in range(_STEPS):
+        before = jax.device_get(params)
+        params, state, *found = step(params, state)
+        after, gradients, metrics = jax.device_get([params, *found])
+        if broken := [name for name, x in (metrics | gradients).items() if not np.isfinite(x).all()]:
+            raise InputError(
+                f"{blame('loss_term', 'block', 'attention', 'mlp')} makes {broken[0]} or its gradient NaN or infinite"
+            )
+        if not all(np.isfinite(x).all() for x in after.values()):
+            raise InputError(f"{blame('optimizer')} turns a finite gradient into parameters that are NaN or infinite")
+        unreached -= {name for name, x in gradients.items() if x.any()}
+        slope += sum(np.vdot(gradients[name], after[name] - before[name]) for name in after)
+    if slope > 0:
+        raise InputError(f"{blame('optimizer')} steps up the gradient. End it with optax.scale_by_learning_rate")
+    if unreached and slope < 0:  # an optimizer may also wait for more gradients than this before its first step
+        names = ", ".join(sorted(name.removeprefix("blocks.") for name in unreached))
+        raise InputError(
+            f"in {blame('block', 'attention', 'mlp')}, no gradient reaches {names}, which would never train"
+        )
+
+
+def check_plugins(specs: Iterable[RunSpec]) -> list[str]:
+    """Each combination of parts is tried once, with the shape of its largest run. Gives the parts that passed."""
+    largest = {tuple(spec.parts): spec for spec in sorted(specs, key=lambda spec: spec.model.width * spec.model.layers)}
+    passed = []
+    for parts, spec in largest.items():
+        if names := list(map(str, plugins.used(parts))):
+            log.info("Checking %s on a small copy of the model.", " with ".join(names))
+            check_model(spec.model)
+            _check_training(small_copy(spec.model), spec.optimizer, spec.loss_terms)
+            passed += names
+    return list(dict.fromkeys(passed))
