@@ -1,4 +1,5 @@
-# Six IsoFLOP curves over 300 times the compute, then a forecast of 13 times the largest, and the run that checks it.
+# Trains six IsoFLOP curves over a 300-fold range of compute. It then forecasts the loss at 13 times the largest budget,
+# and trains that run to test the forecast.
 # Give it about 90 MB of prose, such as 150 novels from Project Gutenberg:
 #   scaling sweep books --corpus 'books/*.txt' --out DIR
 title: Books

@@ -1,9 +1,9 @@
-# The nine IsoFLOP curves of Hoffmann et al. (2022), on 19 of the 50 shapes in their table A9. The block is GPT-2's with
-# rotary positions; theirs has relative positions, whose weights make it about 7% larger.
+# The nine IsoFLOP curves of Hoffmann et al. (2022), on 19 of the 50 model shapes in their table A9. The architecture is
+# GPT-2's with rotary position embeddings. Theirs has relative position embeddings, which add about 7% more parameters.
 #
 # MassiveText is not public, so this reads C4, as their appendix C does. TFDS builds it from about 7 TB of Common Crawl
-# in an Apache Beam job, which needs a cluster; or fetch a prepared copy into TFDS_DATA_DIR. Its tokens take about
-# 350 GB. The smallest size of the largest budget repeats some of it, which `max_epochs` allows.
+# in an Apache Beam job, which needs a cluster. You can instead put a prepared copy in TFDS_DATA_DIR. Tokenized, it takes
+# about 350 GB. The smallest model at the largest budget repeats some data, which `max_epochs` allows.
 title: Hoffmann et al., IsoFLOP curves
 budgets: [6e18, 1e19, 3e19, 6e19, 1e20, 3e20, 6e20, 1e21, 3e21]
 sizes_per_budget: 6

@@ -1,9 +1,10 @@
-# Loss against parameters, as Kaplan et al. (2020) trained it: every size for 250,000 steps of 2^19 tokens.
-# The paper lists no ladder, so these shapes span its range, to 1.5B parameters outside the embeddings.
+# Loss against model size, as in Kaplan et al. (2020): every size trains for 250,000 steps of 2^19 tokens.
+# The paper does not list its model shapes. These span its range, up to 1.5B non-embedding parameters.
 # Fit its law with `scaling fit DIR --law kaplan-n --params nonembed`.
 #
 # WebText2 is not public, so this reads C4. TFDS builds it from about 7 TB of Common Crawl in an Apache Beam job, which
-# needs a cluster; or fetch a prepared copy into TFDS_DATA_DIR. Its tokens take about 350 GB. No run repeats data.
+# needs a cluster. You can instead put a prepared copy in TFDS_DATA_DIR. Tokenized, it takes about 350 GB.
+# No run repeats data.
 title: Kaplan et al., parameters
 tokens: 131072M
 sizes:

@@ -5,7 +5,7 @@ sizes_per_budget: 6
 
 data:
   sources:
-    - path: stdlib  # the source of this Python's standard library
+    - path: stdlib  # the source code of this Python's standard library
       tokens: 4M
   tokenizer: {vocab: 512, sample_bytes: 2M}
   held_out_bytes: 400K
@@ -17,7 +17,7 @@ model:
 train:
   batch_tokens: 1024
 
-# The best model of each budget picks a held-out passage's true continuation: with no shot, with two, and fine-tuned.
+# Score the best model at each budget on choosing a passage's true continuation: zero-shot, two-shot and fine-tuned.
 compare:
   tasks: continuation
   shots: [0, 2]

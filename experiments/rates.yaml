@@ -1,4 +1,4 @@
-# A tuning study: is the rule's rate the best, over an eightfold range of widths? It writes DIR/rules.yaml.
+# A hyperparameter search: is the default learning rate the best one, from width 16 to 128? It writes DIR/rules.yaml.
 #   scaling sweep rates --corpus 'books/*.txt' --out DIR
 title: Rates
 sizes: [{width: 16}, {width: 32}, {width: 64}, {width: 128}]

@@ -1,4 +1,4 @@
-# 32 v6e chips as a JobSet on GKE. Build launch/Dockerfile, and name it: --set profile.jobset.image=IMAGE
+# 32 v6e chips as a JobSet on GKE. Build an image from launch/Dockerfile, and pass --set profile.jobset.image=IMAGE
 chip: v6e
 chips: 32
 max_jobs: 4

@@ -5,4 +5,4 @@ max_jobs: 4
 skypilot:
   accelerators: H100:8
   nodes: 1
-  infra: gcp  # pin it beside your bucket: --set profile.skypilot.infra=gcp/REGION
+  infra: gcp  # to run in your bucket's region: --set profile.skypilot.infra=gcp/REGION

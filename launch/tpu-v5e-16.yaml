@@ -5,4 +5,4 @@ max_jobs: 8
 skypilot:
   accelerators: tpu-v5litepod-16
   runtime_version: v2-alpha-tpuv5-lite
-  infra: gcp  # pin it beside your bucket: --set profile.skypilot.infra=gcp/REGION
+  infra: gcp  # to run in your bucket's region: --set profile.skypilot.infra=gcp/REGION

@@ -1,4 +1,4 @@
-# GPT-3's three-digit addition (Brown et al., 2020). `acc` asks only that the answer's own tokens come first.
+# GPT-3's three-digit addition (Brown et al., 2020). `acc` requires only that the output starts with the answer.
 data:
   tfds: gpt3/three_digit_addition
   tfds_splits: {validation: test}

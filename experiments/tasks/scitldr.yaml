@@ -1,4 +1,4 @@
-# SciTLDR (Cachola et al., 2020): sum up a paper's abstract in a sentence, after GPT-2's cue.
+# SciTLDR (Cachola et al., 2020): summarize a paper's abstract in one sentence, with GPT-2's "TL;DR" prompt.
 data:
   origin: TFDS does not have it. Take SciTLDR-A's files from github.com/allenai/scitldr
 split: test

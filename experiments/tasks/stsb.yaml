@@ -1,4 +1,4 @@
-# STS-B (Cer et al., 2017): how alike two sentences are in meaning, from 0 to 5.
+# STS-B (Cer et al., 2017): how similar two sentences are in meaning, from 0 to 5.
 data: {tfds: glue/stsb}
 prompt: "Sentence 1: {{sentence1}}\nSentence 2: {{sentence2}}\nSimilarity from 0 to 5:"
 choices: [0, 1, 2, 3, 4, 5]
