@@ -5,35 +5,25 @@ from typing import Annotated
 
 import typer
 
+from scaling.cli import options
+from scaling.cli.options import Stale, option, parse_settings
 from scaling.cli.output import JsonFlag, print_json, print_table
-from scaling.cli.study import (
-    CorpusOption,
-    FolderArgument,
-    OutOption,
-    SetOption,
-    Stale,
-    StaleOption,
-    StudyArgument,
-    parse_settings,
-)
 from scaling.io.numbers import format_count
 
 
 def launch(
-    study: StudyArgument,
-    on: Annotated[
-        str, typer.Option(metavar="PROFILE", help="A YAML file, or a shipped profile: tpu-v5e-16, slurm, ...")
-    ],
-    out: OutOption,
-    corpus: CorpusOption = None,
-    settings: SetOption = None,
-    stale: StaleOption = Stale.stop,
+    study: options.StudyArgument,
+    on: Annotated[str, option("PROFILE", "A YAML file, or a built-in cluster profile such as tpu-v5e-16 or slurm.")],
+    out: options.OutOption,
+    corpus: options.CorpusOption = None,
+    settings: options.SetOption = None,
+    stale: options.StaleOption = Stale.stop,
     prepare_jobs: Annotated[
-        int | None, typer.Option(min=1, max=1000, metavar="N", help="Only tokenize a large corpus, in N jobs on CPUs.")
+        int | None, typer.Option(min=1, max=1000, metavar="N", help="Only tokenize the corpus, in N CPU jobs.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job files, and submit nothing.")] = False,
 ) -> None:
-    """Prepare the corpus, and submit the runs that have neither ended nor a live job."""
+    """Tokenize the corpus, and submit the unfinished runs that have no queued or running job."""
     from scaling import api
 
     answer = api.launch(
@@ -49,8 +39,8 @@ def launch(
     print("---\n".join(answer) if dry_run else "".join(f"Submitted {name}\n" for name in answer), end="")
 
 
-def status(folder: FolderArgument, json: JsonFlag = False) -> None:
-    """Show where each run stands."""
+def status(folder: options.FolderArgument, json: JsonFlag = False) -> None:
+    """Show the state and progress of each run."""
     from scaling import api
 
     runs = api.status(folder)
@@ -61,21 +51,19 @@ def status(folder: FolderArgument, json: JsonFlag = False) -> None:
         run |= {"params": format_count(run["params"]) if run["params"] else "", "progress": f"{run['progress']:.0%}"}
         run["mfu"] = f"{run['mfu']:.0%}" if run["mfu"] else ""
     print_table(list(runs[-1]), ([run.get(key, "") for key in runs[-1]] for run in runs))
-    print(
-        "\n"
-        + ", ".join(f"{count} {state}" for state, count in collections.Counter(run["state"] for run in runs).items())
-    )
+    counts = collections.Counter(run["state"] for run in runs)
+    print("\n" + ", ".join(f"{count} {state}" for state, count in counts.items()))
 
 
-def cancel(folder: FolderArgument) -> None:
-    """Stop a study's jobs. A new launch resumes from what they saved."""
+def cancel(folder: options.FolderArgument) -> None:
+    """Stop a study's jobs. A new launch resumes from their checkpoints."""
     from scaling import api
 
-    print("\n".join(f"Cancelled {name}" for name in api.cancel(folder)) or "No job is live.")
+    print("\n".join(f"Cancelled {name}" for name in api.cancel(folder)) or "No job is queued or running.")
 
 
-def work(folder: FolderArgument, job: str) -> None:
-    """What a job file runs."""
+def work(folder: options.FolderArgument, job: str) -> None:
+    """Do one job's share of a study. The submitted job files call this command."""
     from scaling.cluster import work
     from scaling.study.folder import StudyFolder
 

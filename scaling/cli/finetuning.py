@@ -6,56 +6,45 @@ from typing import Annotated
 
 import typer
 
-from scaling.cli.models import DtypeOption, MeshOption, ModelArgument, StepOption, parse_mesh, split_commas
+from scaling.cli import options
+from scaling.cli.options import argument, option, parse_mesh, split_commas
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
 
 def finetune(
-    model: ModelArgument,
-    task: Annotated[str, typer.Option(metavar="NAME", help="A built-in task or a YAML file.")],
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder, for the tuned model and its scores.")],
-    data: Annotated[str | None, typer.Option(metavar="DIR", help="A file a split, instead of the task's data.")] = None,
-    examples: Annotated[int | None, typer.Option(metavar="N", help="Train on at most so many.")] = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Score only the first items.")] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Report on this, not the task's split.")] = None,
-    epochs: Annotated[int | None, typer.Option(metavar="N", help="3 by default.")] = None,
-    rate: Annotated[
-        str | None, typer.Option(metavar="R,...", help="Of several, the best on held-out training examples.")
-    ] = None,
-    batch: Annotated[int | None, typer.Option(metavar="N", help="Examples a step; 32 by default.")] = None,
-    aux_weight: Annotated[
-        float | None, typer.Option(metavar="W", help="Of the language-model loss; 0.5 by default.")
-    ] = None,
-    dropout: Annotated[float | None, typer.Option(metavar="P", help="0.1 by default; 0 below a width of 512.")] = None,
-    optimizer: Annotated[str | None, typer.Option(metavar="NAME", help="adamw or muon.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", help="Of a sequence; the context by default.")] = None,
-    from_scratch: Annotated[bool, typer.Option("--from-scratch", help="The same shape, without pretraining.")] = False,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Of the examples, the head and the dropout.")] = None,
-    precision: Annotated[str | None, typer.Option(metavar="NAME", help="float32, bfloat16 or auto.")] = None,
-    step: StepOption = None,
-    mesh: MeshOption = None,
+    context: typer.Context,
+    model: options.ModelArgument,
+    task: Annotated[str, option("NAME", "A built-in task or a YAML file.")],
+    out: Annotated[str, option("DIR", "A new folder for the fine-tuned model and its scores.")],
+    data: options.DataOption = None,
+    examples: Annotated[int | None, option("N", "Train on at most this many examples.")] = None,
+    limit: options.LimitOption = None,
+    split: options.SplitOption = None,
+    epochs: Annotated[int | None, option("N", "The number of epochs. Default: 3.")] = None,
+    rate: Annotated[str | None, option("R,...", "The learning rate, or several to select the best of.")] = None,
+    batch: Annotated[int | None, option("N", "Examples per step. Default: 32.")] = None,
+    aux_weight: Annotated[float | None, option("W", "The weight of the language-modelling loss. Default: 0.5.")] = None,
+    dropout: Annotated[float | None, option("P", "The dropout rate. Default: 0.1, or 0 below a width of 512.")] = None,
+    optimizer: Annotated[str | None, option("NAME", "adamw or muon.")] = None,
+    max_tokens: Annotated[int | None, option("N", "The maximum sequence length. Default: the context length.")] = None,
+    from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Start from random weights.")] = False,
+    seed: Annotated[int | None, option("N", "The random seed for the examples, the head and the dropout.")] = None,
+    precision: Annotated[str | None, option("NAME", "The training precision: float32, bfloat16 or auto.")] = None,
+    step: options.StepOption = None,
+    mesh: options.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Fine-tune a model on a task, save it, and score it. Run again, it does only what is missing."""
+    """Fine-tune a model on a task, save it, and score it. If you run it again, it does only the missing work."""
     from scaling.devices import hosts
     from scaling.evaluate import load_task
     from scaling.finetuning import finetune
+    from scaling.finetuning.options import Finetuning
     from scaling.train.loop import Diverged
 
-    given = {
-        "examples": examples,
-        "epochs": epochs,
-        "rate": split_commas(rate),
-        "batch": batch,
-        "aux_weight": aux_weight,
-        "dropout": dropout,
-        "optimizer": optimizer,
-        "max_tokens": max_tokens,
-        "from_scratch": from_scratch,
-        "seed": seed,
-        "precision": precision,
-    }
+    # Each option that is named after a fine-tuning setting is passed on as that setting.
+    given = {key: value for key, value in context.params.items() if key in Finetuning.model_fields}
+    given["rate"] = split_commas(rate)
     try:
         result = finetune.finetune(
             model,
@@ -75,16 +64,16 @@ def finetune(
         scores = ((name, value, result.stderr[name], result.chance[name]) for name, value in result.metrics.items())
         rows = ([name, *("" if x is None else f"{x:.4g}" for x in numbers)] for name, *numbers in scores)
         print_table(["metric", "value", "stderr", "chance"], rows)
-        print(f"\n{result.items} items of {result.task}'s {result.split} split, of which {result.cut} were cut to fit.")
-        print(f"To use the tuned model: scaling predict {out} FILE")
+        print(f"\nScored {result.items} items of {result.task}'s {result.split} split; {result.cut} were truncated.")
+        print(f"To use the fine-tuned model: scaling predict {out} FILE")
 
 
 def predict(
-    model: Annotated[str, typer.Argument(metavar="DIR", help="A fine-tune's folder.")],
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A table with the task's fields. It needs no labels.")],
-    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write CSV here, instead of printing.")] = None,
-    dtype: DtypeOption = "float32",
-    mesh: MeshOption = None,
+    model: Annotated[str, argument("DIR", "The folder of a fine-tuned model.")],
+    file: Annotated[str, argument("FILE", "A table with the task's input fields. It needs no labels.")],
+    out: Annotated[str | None, option("FILE", "Write the predictions to this CSV file, instead of printing.")] = None,
+    dtype: options.DtypeOption = "float32",
+    mesh: options.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Predict on your own rows with a fine-tuned model."""
@@ -96,7 +85,7 @@ def predict(
     if out and not out.lower().endswith(".csv"):
         raise InputError(f"--out takes the name of a .csv file, not {out}")
     if out and storage.absolute(out) == storage.absolute(file):
-        raise InputError(f"--out would overwrite {file}, which holds the rows; choose another name")
+        raise InputError(f"--out would overwrite {file}, which is the input file; choose another name")
     if out:
         check_replaceable(out)
     table = load_tuned(model, dtype, mesh=parse_mesh(mesh)).predict(file)

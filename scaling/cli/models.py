@@ -5,20 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from scaling.cli import options
+from scaling.cli.options import argument, option, parse_mesh, split_commas
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
 if TYPE_CHECKING:
     from scaling.inference import Generation
 
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run's folder, a hub name, or a folder in the hub's format.")
-]
-StepOption = Annotated[int | None, typer.Option(metavar="N", help="One of a run's kept steps, instead of its last.")]
-DtypeOption = Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16, or auto for the faster here.")]
-MeshOption = Annotated[
-    str | None, typer.Option(metavar="AXIS=N,...", help="As in data=2,tensor=4. By default, all devices.")
-]
 _COMPARED: dict[str, dict[str, Any]] = {
     "greedy": {},
     "beam search": {"beams": 4, "length_penalty": 1.0},
@@ -28,42 +22,24 @@ _COMPARED: dict[str, dict[str, Any]] = {
 }
 
 
-def split_commas(text: str | None) -> list[str] | None:
-    return None if text is None else [part.strip() for part in text.split(",")]
-
-
-def parse_mesh(text: str | None) -> dict[str, str]:
-    return {axis.strip(): size for axis, _, size in (part.partition("=") for part in split_commas(text) or [])}
-
-
 def evaluate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run's folder, a study's, a hub name or a hub folder.")
-    ],
-    task: Annotated[
-        list[str], typer.Option(metavar="NAME", help="A built-in task or a YAML file. Repeatable, or with commas.")
-    ],
-    shots: Annotated[str, typer.Option(metavar="N,...", help="How many solved examples precede each item.")] = "0",
-    data: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A file a split, or one file, instead of the task's data.")
-    ] = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the first items.")] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Instead of the task's split.")] = None,
-    seeds: Annotated[str | None, typer.Option(metavar="N,...", help="Draw the shots with each, and average.")] = None,
-    fixed_shots: Annotated[bool, typer.Option("--fixed-shots", help="The same shots for every item.")] = False,
-    description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Precedes the shots. '' leaves the task's out.")
-    ] = None,
-    stride: Annotated[
-        int | None, typer.Option(metavar="N", help="Tokens scored in each window of a long text.")
-    ] = None,
-    step: Annotated[str | None, typer.Option(metavar="N|all", help="One of a run's kept steps, or all.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Where tasks.csv and each item's result go.")] = None,
-    dtype: DtypeOption = "float32",
-    mesh: MeshOption = None,
+    model: Annotated[str, argument("MODEL", "A run's or a study's folder, or a Hugging Face model's name or folder.")],
+    task: Annotated[list[str], option("NAME", "A built-in task or a YAML file. Repeatable, or separated by commas.")],
+    shots: Annotated[str, option("N,...", "The numbers of solved examples to put before each item.")] = "0",
+    data: options.DataOption = None,
+    limit: options.LimitOption = None,
+    split: options.SplitOption = None,
+    seeds: Annotated[str | None, option("N,...", "Draw the examples with each seed, and average the scores.")] = None,
+    fixed_shots: Annotated[bool, typer.Option("--fixed-shots", help="Give every item the same examples.")] = False,
+    description: Annotated[str | None, option("TEXT", "Replace the task's instruction. '' removes it.")] = None,
+    stride: Annotated[int | None, option("N", "The tokens to score in each sliding window of a long text.")] = None,
+    step: Annotated[str | None, option("N|all", "Score the run's checkpoint at this step, or all of them.")] = None,
+    out: Annotated[str | None, option("DIR", "The folder for tasks.csv and each item's result.")] = None,
+    dtype: options.DtypeOption = "float32",
+    mesh: options.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Score a model on tasks, with zero or more shots. Run again, it does only what is missing."""
+    """Score a model on tasks, zero-shot or few-shot. If you run it again, it does only the missing work."""
     from scaling.devices import hosts
     from scaling.evaluate.caveats import happened
     from scaling.io import storage
@@ -93,12 +69,11 @@ def evaluate(
         print_json({"results": [result.to_json() for result in results]})
         return
     table = eval_command.score_table(results).dropna(axis=1, how="all")
-    shown = table[happened(table)].filter(
-        ["model", "step", "task", "shots", "metric", "value", "stderr", "chance", "items"]
-    )
+    columns = ["model", "step", "task", "shots", "metric", "value", "stderr", "chance", "items"]
+    shown = table[happened(table)].filter(columns)
     print_table(list(shown), ([f"{x:.4g}" if isinstance(x, float) else x for x in row] for row in shown.to_numpy()))
     saved = [folder for result in results for folder in result.saved]
-    print(f"\nEach item's prompt and result: {saved[0] if len(saved) == 1 else storage.parent(saved[0])}")
+    print(f"\nEach item's prompt and result are in {saved[0] if len(saved) == 1 else storage.parent(saved[0])}")
 
 
 def _describe(generation: "Generation") -> dict[str, Any]:
@@ -106,45 +81,36 @@ def _describe(generation: "Generation") -> dict[str, Any]:
 
 
 def generate(
-    model: ModelArgument,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most new tokens.")] = 64,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="0 is greedy: the default, without --top-k or --top-p.")
-    ] = None,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample from the fewest tokens that hold P.")] = None,
-    beams: Annotated[int | None, typer.Option(metavar="N", help="Search with this many beams.")] = None,
-    length_penalty: Annotated[
-        float | None, typer.Option(metavar="A", help="Beams rank by logprob / length^A; 1 by default.")
-    ] = None,
-    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Of the sampling.")] = 0,
-    compare: Annotated[bool, typer.Option("--compare", help="Show each strategy on this prompt.")] = False,
-    step: StepOption = None,
-    dtype: DtypeOption = "float32",
-    mesh: MeshOption = None,
+    model: options.ModelArgument,
+    prompt: Annotated[str, option("TEXT", "The text to continue.")],
+    max_tokens: Annotated[int, option("N", "Generate at most this many tokens.")] = 64,
+    temperature: Annotated[float | None, option("T", "Default: 0 (greedy), or 1 with --top-k or --top-p.")] = None,
+    top_k: Annotated[int | None, option("K", "Sample from the K most likely tokens.")] = None,
+    top_p: Annotated[float | None, option("P", "Sample from the fewest tokens whose probabilities sum to P.")] = None,
+    beams: Annotated[int | None, option("N", "Use beam search with this many beams.")] = None,
+    length_penalty: Annotated[float | None, option("A", "Rank beams by logprob / length^A. Default: 1.")] = None,
+    stop: Annotated[list[str] | None, option("TEXT", "Stop before this text. Repeatable.")] = None,
+    seed: Annotated[int, option("N", "The random seed for sampling.")] = 0,
+    compare: Annotated[bool, typer.Option("--compare", help="Compare the decoding strategies on this prompt.")] = False,
+    step: options.StepOption = None,
+    dtype: options.DtypeOption = "float32",
+    mesh: options.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Continue a prompt, printing the text as it comes."""
+    """Continue a prompt, printing the text as it is generated."""
     from scaling.devices import hosts
     from scaling.hub.loading import load
 
     loaded = load(model, dtype, step=step, mesh=parse_mesh(mesh))
-    given = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "beams": beams,
-        "length_penalty": length_penalty,
-    }
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given |= {"beams": beams, "length_penalty": length_penalty}
     given = {key: value for key, value in given.items() if value is not None}
     common = {"max_tokens": max_tokens, "stop": stop, "seed": seed}
     if compare:
         chosen = {name: {key: given.get(key, x) for key, x in usual.items()} for name, usual in _COMPARED.items()}
         rows: list[dict[str, Any]] = [
-            {"strategy": name, "settings": options} | _describe(loaded.generate(prompt, **common, **options)[0])
-            for name, options in chosen.items()
+            {"strategy": name, "settings": settings} | _describe(loaded.generate(prompt, **common, **settings)[0])
+            for name, settings in chosen.items()
         ]
         if hosts.is_leader() and json:
             print_json({"generations": rows})
@@ -168,11 +134,11 @@ def generate(
 
 
 def export(
-    model: ModelArgument,
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    step: StepOption = None,
+    model: options.ModelArgument,
+    out: Annotated[str, option("DIR", "A new or empty folder.")],
+    step: options.StepOption = None,
 ) -> None:
-    """Write a model and its tokenizer so that stock `transformers` opens them."""
+    """Save a model and its tokenizer in the Hugging Face format, for `transformers`."""
     from scaling.hub.export import export_model
 
     print(f"{export_model(model, out, step=step)}: {out}")

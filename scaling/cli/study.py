@@ -1,54 +1,16 @@
 """The commands that plan and carry out a study."""
 
-import enum
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from scaling.cli import options
+from scaling.cli.options import Stale, argument, option, parse_settings
 from scaling.cli.output import JsonFlag, print_json, print_table
-from scaling.errors import InputError
 from scaling.io.numbers import format_count
 
 if TYPE_CHECKING:
     from scaling.api import Results
-
-
-class Stale(enum.StrEnum):
-    stop = "stop"
-    keep = "keep"
-    redo = "redo"
-
-
-StudyArgument = Annotated[
-    str, typer.Argument(metavar="STUDY", help="A YAML file, or a shipped study: quickstart, books, chinchilla, ...")
-]
-FolderArgument = Annotated[str, typer.Argument(metavar="DIR", help="A study's output folder.")]
-OutOption = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
-CorpusOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="PATH", help="A file, folder or quoted pattern to use instead of the study's sources. Repeatable."
-    ),
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.seed=1. Repeatable."),
-]
-StaleOption = Annotated[Stale, typer.Option(help="What to do with runs whose corpus or training code has changed.")]
-
-
-def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
-    from scaling.io.settings import parse_yaml
-
-    settings = {}
-    for assignment in assignments or []:
-        key, equals, value = assignment.partition("=")
-        if not (equals and key.strip()):
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
-        settings[key.strip()] = parse_yaml(value, f"--set {key}")
-    return settings
 
 
 def _print_results(results: "Results", json: bool) -> None:
@@ -83,14 +45,12 @@ _PLAN_COLUMNS: dict[str, Callable[[Any], str]] = {
 
 
 def init(
-    study: Annotated[str, typer.Argument(metavar="STUDY", help="The file to write.")] = "study.yaml",
-    corpus: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A file, folder or quoted pattern of text.")
-    ] = None,
-    chip: Annotated[str | None, typer.Option(metavar="NAME", help="As in h100 or v5e; by default, a laptop.")] = None,
-    hours: Annotated[float | None, typer.Option(metavar="N", help="The chip-hours that you have in all.")] = None,
+    study: Annotated[str, argument("STUDY", "The study file to write.")] = "study.yaml",
+    corpus: Annotated[str | None, option("PATH", "Your text: a file, a folder or a quoted glob.")] = None,
+    chip: Annotated[str | None, option("NAME", "Your accelerator, such as h100 or v5e. Default: a laptop.")] = None,
+    hours: Annotated[float | None, option("N", "Your total compute budget, in hours of one such chip.")] = None,
 ) -> None:
-    """Write a commented study to start from."""
+    """Write a commented study file to start from."""
     from scaling import api
 
     api.init(study, corpus=corpus, chip=chip, hours=hours)
@@ -103,32 +63,32 @@ def _print_runs(plan: dict[str, Any]) -> None:
     columns |= {key: str for key in runs[0] if key == "variant" or ("." in key and "variant" not in runs[0])}
     columns |= {"seed": str} if len({run["seed"] for run in runs}) > 1 else {}
     print_table(list(columns), ([show(run.get(key)) for key, show in columns.items()] for run in runs))
-    print(f"\n{len(runs)} runs, {plan['trained_flops']:.3g} FLOPs in all.")
+    print(f"\n{len(runs)} runs, {plan['trained_flops']:.3g} FLOPs in total.")
     if (share := plan["trained_flops"] / plan["flops"]) < 0.999:
-        print(f"Shared trunks make that {share:.2f} of the {plan['flops']:.3g} that they would cost alone.")
+        print(f"With branching, that is {share:.2f} of the {plan['flops']:.3g} FLOPs that separate runs would cost.")
     if plan["bracket_flops"]:
-        print(f"Sizes added to bracket a minimum at the edge may cost up to {plan['bracket_flops']:.3g} more.")
+        print(f"Sizes added to bracket the IsoFLOP minima may cost up to {plan['bracket_flops']:.3g} more FLOPs.")
     if plan["confirm_flops"]:
-        print(f"The runs that confirm a forecast cost {plan['confirm_flops']:.3g} more.")
+        print(f"The runs that confirm a forecast cost {plan['confirm_flops']:.3g} more FLOPs.")
     if "chip_hours" in plan:
         print(f"About {plan['chip_hours']:,.3g} chip-hours for the listed runs, at the profile's assumed MFU.")
-        print("The mesh is data × fsdp × tensor. Bytes are a chip's: the state exact, the rest an estimate.")
+        print(
+            "The mesh is data × fsdp × tensor. Memory is per chip, and state_bytes is parameters and optimizer state."
+        )
     if repeating := [run for run in runs if run["repeats_data"]]:
         refused = any(run["epochs"] > run["max_epochs"] for run in repeating)
-        print(
-            f"{len(repeating)} runs repeat data" + (", which needs your consent: data.max_epochs." if refused else ".")
-        )
+        print(f"{len(repeating)} runs repeat data." + (" To allow that, raise data.max_epochs." if refused else ""))
     elif runs[0]["epochs"] is None:
         longest = format_count(max(run["tokens"] for run in runs))
         print(f"The corpus's size is not known yet. The longest run needs {longest} tokens.")
 
 
 def plan(
-    study: StudyArgument,
-    on: Annotated[str | None, typer.Option(metavar="PROFILE", help="Lay each run out on this cluster profile.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Count epochs by the tokens prepared here.")] = None,
-    corpus: CorpusOption = None,
-    settings: SetOption = None,
+    study: options.StudyArgument,
+    on: Annotated[str | None, option("PROFILE", "Show each run's mesh, memory and hours on this cluster.")] = None,
+    out: Annotated[str | None, option("DIR", "Count epochs from the tokens already prepared in this folder.")] = None,
+    corpus: options.CorpusOption = None,
+    settings: options.SetOption = None,
     json: JsonFlag = False,
 ) -> None:
     """List a study's runs and their cost, without reading its corpus."""
@@ -146,14 +106,14 @@ def plan(
 
 
 def sweep(
-    study: StudyArgument,
-    out: OutOption,
-    corpus: CorpusOption = None,
-    settings: SetOption = None,
-    stale: StaleOption = Stale.stop,
+    study: options.StudyArgument,
+    out: options.OutOption,
+    corpus: options.CorpusOption = None,
+    settings: options.SetOption = None,
+    stale: options.StaleOption = Stale.stop,
     json: JsonFlag = False,
 ) -> None:
-    """Take a study from raw text to its report. Run again, it does only what is missing."""
+    """Tokenize, train, fit and report a study. If you run it again, it does only the missing work."""
     from scaling import api
 
     if results := api.sweep(study, out, corpus=corpus or (), settings=parse_settings(settings), stale=stale.value):
@@ -161,11 +121,11 @@ def sweep(
 
 
 def prepare(
-    study: StudyArgument,
-    out: OutOption,
-    corpus: CorpusOption = None,
-    settings: SetOption = None,
-    stale: StaleOption = Stale.stop,
+    study: options.StudyArgument,
+    out: options.OutOption,
+    corpus: options.CorpusOption = None,
+    settings: options.SetOption = None,
+    stale: options.StaleOption = Stale.stop,
 ) -> None:
     """Tokenize a study's corpus."""
     from scaling import api
@@ -174,12 +134,12 @@ def prepare(
 
 
 def train(
-    study: StudyArgument,
-    out: OutOption,
-    run: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this run. Repeatable.")] = None,
-    corpus: CorpusOption = None,
-    settings: SetOption = None,
-    stale: StaleOption = Stale.stop,
+    study: options.StudyArgument,
+    out: options.OutOption,
+    run: Annotated[list[str] | None, option("ID", "Do only this run, evaluation or fine-tune. Repeatable.")] = None,
+    corpus: options.CorpusOption = None,
+    settings: options.SetOption = None,
+    stale: options.StaleOption = Stale.stop,
 ) -> None:
     """Train a study's runs, or resume them."""
     from scaling import api
@@ -188,11 +148,11 @@ def train(
 
 
 def report(
-    source: Annotated[str, typer.Argument(metavar="DIR", help="A study's output folder, or a table like tasks.csv.")],
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the report of a table goes.")] = None,
+    source: Annotated[str, argument("DIR", "A study's output folder, or a table of scores such as tasks.csv.")],
+    out: Annotated[str | None, option("DIR", "The folder for the report, if the source is a table.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Rebuild a study's tables, fits and report.html from what has ended, or draw a table of task scores."""
+    """Rebuild a study's tables, fits and report.html from its finished runs, or plot a table of task scores."""
     from scaling import api
 
     _print_results(api.report(source, to=out), json)

@@ -106,7 +106,7 @@ def test_the_saved_model_predicts_on_a_users_file(home, tuned, tmp_path):
     assert found[["row", "text"]].iloc[-1].tolist() == [24, "'=1+1"]
     with pytest.raises(InputError, match="would overwrite"):
         command("predict", moved, tmp_path / "mine.csv", "--out", tmp_path / "mine.csv")
-    with pytest.raises(InputError, match="which holds the rows"):  # though we wrote it
+    with pytest.raises(InputError, match="which is the input file"):  # though we wrote it
         command("predict", moved, tmp_path / "p.csv", "--out", tmp_path / "p.csv")
     with pytest.raises(InputError, match="row 1: the field 'text' is missing"):
         scaling.load_tuned(moved).predict([{"sentence": "1"}])

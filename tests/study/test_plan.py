@@ -100,4 +100,4 @@ def test_bad_settings_are_refused_by_name(settings, message):
 
 def test_the_plan_says_that_data_would_repeat():
     output, _ = run("plan", "quickstart", "--set", "data.sources.0.tokens=1M")
-    assert "runs repeat data, which needs your consent" in output
+    assert "runs repeat data. To allow that, raise data.max_epochs" in output
