@@ -1,5 +1,6 @@
-"""Rows of tokens for training and validation. A training row is a pure function of the seed and its number."""
+"""The data loader. A row is one sequence of tokens, and a training row is a pure function of the seed and its index."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 
@@ -22,8 +23,8 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 def shuffled(indices: np.ndarray, size: int, key: str) -> np.ndarray:
     """Where a random permutation of `range(size)` sends these indices, at a cost that does not grow with `size`.
 
-    A Feistel network over the next power of two, applied again to what lands outside. It is written here because
-    stored runs depend on its exact order, which no library promises to keep.
+    It is a Feistel network over the next power of two, with cycle walking for values outside the range. It is written
+    here because stored runs depend on its exact order, which no library promises to keep.
     """
     round_keys = np.frombuffer(hashlib.blake2b(key.encode(), digest_size=8 * _ROUNDS).digest(), "<u8")
     bits = max(2, (size - 1).bit_length())
@@ -40,7 +41,7 @@ def shuffled(indices: np.ndarray, size: int, key: str) -> np.ndarray:
 
 
 def interleave(numbers: np.ndarray, shares: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-    """For each row number, its pool, and how many rows that pool gave before. Every stretch has the shares."""
+    """Mixes the pools evenly in these proportions. Returns each row's pool, and the row's index within that pool."""
     weights = [max(1, round(share * 2**24)) for share in shares]
     pools, ranks = np.zeros_like(numbers), numbers.copy()
     for pool, weight in enumerate(weights[:-1]):
@@ -52,9 +53,9 @@ def interleave(numbers: np.ndarray, shares: Sequence[float]) -> tuple[np.ndarray
 
 
 class TrainingRows:
-    """Each pool is cut into rows of `context` targets, and gives each once, in a new order, in each epoch."""
+    """Splits each pool of the store into rows of `context` targets, and reshuffles those rows in each epoch."""
 
-    _BLOCK = 4096  # rows whose places are worked out at once
+    _BLOCK = 4096  # rows whose locations are computed together
 
     def __init__(
         self,
@@ -70,10 +71,12 @@ class TrainingRows:
         self.pool_rows = [int(starts[-1]) for starts in self._starts]
         if not all(self.pool_rows):
             raise InputError(f"a source has {min(store.train_tokens)} tokens, too few for a context of {context}")
-        self._blocks: dict[int, list[list[int]]] = {}
+        self._locate_block = functools.lru_cache(16)(
+            lambda block: self.locate(block * self._BLOCK + np.arange(self._BLOCK)).tolist()
+        )
 
     def locate(self, numbers: np.ndarray) -> np.ndarray:
-        """The pool, the shard and the row within the shard."""
+        """For each row, returns its pool, its shard, and its index within the shard."""
         pools, ranks = interleave(numbers, self._shares)
         places = np.empty((len(numbers), 3), np.int64)
         for pool, (size, starts) in enumerate(zip(self.pool_rows, self._starts, strict=True)):
@@ -85,31 +88,23 @@ class TrainingRows:
                 rows = ranks[chosen] % used
                 if epoch:
                     rows = shuffled(rows, used, f"{self._seed}/{pool}/{epoch}")
-                # A part of the corpus is the start of the first epoch's order, so smaller parts lie in larger ones.
+                # A `unique_tokens` subset is a prefix of the first epoch's order, so the subsets are nested.
                 if not epoch or used < size:
                     rows = shuffled(rows, size, f"{self._seed}/{pool}/0")
                 shards = np.searchsorted(starts, rows, side="right") - 1
                 places[chosen] = np.stack([np.full_like(rows, pool), shards, rows - starts[shards]], 1)
         return places
 
-    def _place(self, number: int) -> list[int]:
-        block, offset = divmod(number, self._BLOCK)
-        if block not in self._blocks:
-            if len(self._blocks) > 16:
-                self._blocks.clear()
-            self._blocks[block] = self.locate(block * self._BLOCK + np.arange(self._BLOCK)).tolist()
-        return self._blocks[block][offset]
-
     def read(self, numbers: np.ndarray) -> np.ndarray:
-        """Inputs and targets, as [rows, 2, context]. Step s of a run reads the numbers from s × batch on."""
-        found = map(self._place, numbers.tolist())
+        """Inputs and targets, as [rows, 2, context]. Step s of a run reads the rows from s × batch onward."""
+        found = (self._locate_block(number // self._BLOCK)[number % self._BLOCK] for number in numbers.tolist())
         places = [(self._store.train[pool][shard], row * self._context) for pool, shard, row in found]
         tokens = self._store.read(places, self._context + 1)
         return np.stack([tokens[:, :-1], tokens[:, 1:]], 1)
 
 
 class ValidationRows:
-    """Consecutive windows, in which each token of the text is a target once. Separators are not text."""
+    """Consecutive windows, in which each token of the text is a target once. Separators are not scored."""
 
     def __init__(self, store: TokenStore, shards: Sequence[Shard], context: int) -> None:
         self._store, self._shards, self._context = store, shards, context
@@ -117,7 +112,7 @@ class ValidationRows:
         self.rows = int(self._starts[-1])
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
-        """As `TrainingRows.read`. Numbers past the end give rows that score nothing."""
+        """Like `TrainingRows.read`. Indices past the end give padding rows, which are not scored."""
         tokens = np.full((len(numbers), self._context + 1), self._store.separator, np.int32)
         real = numbers[numbers < self.rows]
         shards = np.searchsorted(self._starts, real, "right") - 1

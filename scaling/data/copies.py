@@ -1,4 +1,4 @@
-"""A file that is reached twice counts once: through a link, two sources, or a copy in any format."""
+"""Finds duplicate files in a corpus: links, files that two sources share, and copies in any format."""
 
 import collections
 import hashlib
@@ -11,11 +11,11 @@ from scaling.io.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
-_OPENING = 2000  # bytes. Only files that open alike are read to their ends
+_OPENING = 2000  # bytes. Only files that start with the same text are read in full
 
 
 def _digest(stream: Stream, most: int | None = None) -> bytes | None:
-    """Of the text, however it is spaced and cut into documents. None if there is none."""
+    """Hashes up to `most` bytes of text, ignoring whitespace and document boundaries. None if there is no text."""
     digest, length = hashlib.sha256(), 0
     for text in map(without_spaces, stream.read()):
         digest.update(text[: most and most - length])
@@ -25,7 +25,7 @@ def _digest(stream: Stream, most: int | None = None) -> bytes | None:
 
 
 def find_copies(streams: Sequence[Stream]) -> set[Stream]:
-    """Those that hold the same text as an earlier one."""
+    """The streams that hold the same text as an earlier stream."""
     alike = collections.defaultdict(list)
     if len(streams) > 1:
         for stream, opening in zip(streams, map_ahead(lambda s: _digest(s, _OPENING), streams, 64, 8), strict=True):
@@ -36,8 +36,6 @@ def find_copies(streams: Sequence[Stream]) -> set[Stream]:
         originals |= {s: original for s in group if (original := first.setdefault(_digest(s), s)) is not s}
     if originals:
         copy, original = next(iter(originals.items()))
-        example = (
-            f"{copy.name} is named twice" if copy.name == original.name else f"{copy.name} is {original.name} again"
-        )
-        log.info("Leaving out %d files whose text the corpus has already: %s", len(originals), example)
+        reason = "is listed twice" if copy.name == original.name else f"has the same text as {original.name}"
+        log.info("Skipping %d duplicate files. For example, %s %s.", len(originals), copy.name, reason)
     return set(originals)

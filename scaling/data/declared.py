@@ -1,4 +1,4 @@
-"""What the files beside a tokenizer.json declare about it. They are read as `transformers` reads them."""
+"""Reads tokenizer_config.json and related files, and applies them to a tokenizer.json as `transformers` does."""
 
 import json
 from collections.abc import Iterator
@@ -24,15 +24,12 @@ def optional_json(folder: str, name: str) -> Json:
 
 
 def read_settings(folder: str) -> Json:
-    """tokenizer_config.json, with what the other files add to it."""
+    """tokenizer_config.json, merged with the special tokens and chat templates of the other files."""
     settings, special = (optional_json(folder, name) for name in FILES[:2])
     settings = special | settings if "added_tokens_decoder" in settings else settings | special
-    if (
-        settings
-        and "tokenizer_class" not in settings
-        and optional_json(folder, "config.json").get("model_type") == "llama"
-    ):
-        settings["tokenizer_class"] = _GENERIC[0]  # that type of model has no class of its own
+    lacks_class = settings and "tokenizer_class" not in settings
+    if lacks_class and optional_json(folder, "config.json").get("model_type") == "llama":
+        settings["tokenizer_class"] = _GENERIC[0]  # this model type has no tokenizer class of its own
     paths = {"default": storage.join(folder, FILES[2])}
     paths |= {
         name.removesuffix(".jinja"): storage.join(folder, _TEMPLATES, name)
@@ -42,7 +39,7 @@ def read_settings(folder: str) -> Json:
     if templates := {name: storage.read_bytes(path).decode() for name, path in paths.items() if storage.exists(path)}:
         named = [{"name": name, "template": text} for name, text in templates.items()]
         settings["chat_template"] = templates["default"] if list(templates) == ["default"] else named
-    return {key: value for key, value in settings.items() if key != "auto_map"}  # which names code to run
+    return {key: value for key, value in settings.items() if key != "auto_map"}  # auto_map names custom code to run
 
 
 def token_text(token: Any) -> str | None:
@@ -82,7 +79,7 @@ def _set_prefix_space(definition: Json, wanted: bool, legacy: bool) -> None:
 
 
 def apply_settings(content: bytes, settings: Json) -> bytes:
-    """The tokenizer.json that needs no other file to give the declared tokens. Mostly that is `content` itself."""
+    """Returns a self-contained tokenizer.json with these settings applied. Usually that is `content` unchanged."""
     import tokenizers
 
     if not settings:

@@ -1,4 +1,4 @@
-"""Which text is scored for validation: the named sets, or a share of the corpus."""
+"""Chooses the validation text: either the study's named sets, or a held-out share of the corpus."""
 
 import contextlib
 import logging
@@ -16,29 +16,27 @@ log = logging.getLogger(__name__)
 
 NOTABLE_LEAK = 0.01  # of the validation text. Nearly every corpus shares a little boilerplate with it
 HELD_OUT_SHARE = 0.05
-MAX_VALIDATION_BYTES = 1e9  # of one named set. Looking for it takes about twelve times as much memory
+MAX_VALIDATION_BYTES = 1e9  # per named set. Decontamination takes about twelve times as much memory
 _TEMPLATE_SHARE = 0.05
 _SHORTEST_PIECE, _LONGEST_PIECE = 4 * PASSAGE_BYTES, 16_000
 _ATTEMPTS = 5
-_SEARCHED_SHARDS = 32  # of a store whose leak is measured
+_SEARCHED_SHARDS = 32  # how many training shards of an old store are searched for validation text
 
 
 def read_named_set(name: str, documents: Iterable[Document]) -> tuple[list[Document], Boilerplate]:
-    """A set is scored whole, unless its items share a template: taking that out of training would spoil the model."""
+    """Returns the set's documents and any template that they share, which stays in training and is not scored."""
     if size_of(whole := list(head(documents, MAX_VALIDATION_BYTES + 1))) > MAX_VALIDATION_BYTES:
-        raise InputError(f"data.validation.{name} holds over {MAX_VALIDATION_BYTES / 1e9:g} GB of text; name a part")
+        raise InputError(f"data.validation.{name} holds over {MAX_VALIDATION_BYTES / 1e9:g} GB of text; use a subset")
     start = list(head(dict.fromkeys(whole), BOILERPLATE_WITHIN))
     share = 1 - size_of((template := Boilerplate(start)).cut_from(start)) / size_of(start)
-    if not _TEMPLATE_SHARE <= share <= 1 - _TEMPLATE_SHARE:  # text that only repeats itself has no items
+    if not _TEMPLATE_SHARE <= share <= 1 - _TEMPLATE_SHARE:  # if nearly all text repeats, it is not a template
         return whole, Boilerplate()
-    log.warning(
-        "%.0f%% of the validation set %s is a template that its items share, and is not scored.", 100 * share, name
-    )
+    log.warning("%.0f%% of the validation set %s is a repeated template, which is not scored.", 100 * share, name)
     return whole, template
 
 
 def _pieces(document: Document, size: int, highest_key: int) -> Iterator[Document]:
-    """Cut at line ends, or else at spaces. Each piece gets a random place among the sample's documents."""
+    """Splits at line ends, or else at spaces. Each piece gets a random key within the range of the sample's keys."""
     length = max(2, size * len(document.text) // document.size)
     most = f".{{{length // 2},{length}}}"
     for match in re.finditer(rf".{{1,{length}}}\Z|{most}\n|{most} |{most}", document.text, re.DOTALL):
@@ -47,17 +45,17 @@ def _pieces(document: Document, size: int, highest_key: int) -> Iterator[Documen
 
 
 def _choose(sample: Sequence[Document], room: float, boilerplate: Boilerplate) -> list[Document]:
-    """Whole documents where they are short enough to make a fair sample, and pieces of the others."""
+    """Chooses up to `room` bytes: whole documents if they are short enough to be representative, or else pieces."""
     size, whole = int(min(_LONGEST_PIECE, max(_SHORTEST_PIECE, room / 16))), {document.key for document in sample}
     chosen, left = set[Document](), room
-    for longest in (max(size, room / 4), size):  # the second round fills what whole documents left open
+    for longest in (max(size, room / 4), size):  # the second round fills the remaining room with pieces
         if left <= room / 10:
             break
         rest = [document for document in sample if document not in chosen]
         candidates = sorted(c for d in rest for c in (_pieces(d, size, sample[-1].key) if d.size > longest else [d]))
         for group in groups_of((c for c in candidates if c.size <= left), _LONGEST_PIECE):
             for candidate, scored in zip(group, boilerplate.cut_from_each(group), strict=True):
-                # A piece leaves training only if it is long enough to be found there.
+                # A piece can be removed from training only if it is long enough to be detected there.
                 is_found = candidate.key in whole or len(without_spaces(candidate.text)) >= PASSAGE_BYTES
                 if scored and is_found and candidate.size <= left and candidate not in chosen:
                     chosen.add(candidate)
@@ -75,12 +73,12 @@ def _take(sample: Sequence[Document], room: float) -> tuple[list[Document], Boil
 def hold_out(
     samples: Sequence[Sequence[Document]], shares: Sequence[float], total: float, most: float
 ) -> tuple[list[Document], Exclusion]:
-    """`HELD_OUT_SHARE` of `total` bytes, up to `most`. Each sample gives its share, so they have training's mixture."""
+    """Holds out `HELD_OUT_SHARE` of `total` bytes, up to `most`, with the same mixture of sources as in training."""
     room = min(most, HELD_OUT_SHARE * total)
     for _ in range(_ATTEMPTS):
         sets = [_take(sample, room * share) for sample, share in zip(samples, shares, strict=True)]
         exclusion = Exclusion(sets, BARRIER)
-        # Where the corpus repeats its text in other cuts, each held-out byte takes several out of training.
+        # If the corpus repeats passages across documents, each held-out byte removes several bytes from training.
         others = sum(map(size_of, samples)) - exclusion.size
         repeats = 1 - sum(size_of(exclusion.rest_of(sample)) for sample in samples) / max(1, others)
         if (share := room / total + repeats) <= 1.5 * HELD_OUT_SHARE:
@@ -95,7 +93,7 @@ def hold_out(
 
 
 def leaked_share(store: TokenStore, name: str) -> float:
-    """The least share of a validation set's tokens that are trained on too. Stores up to 0.3.0 can have some."""
+    """A lower bound on the share of a validation set that is also in training. Stores up to 0.3.0 may leak."""
 
     def measure() -> float:
         validation = b"".join(map(store.content, store.validation[name]))
@@ -108,13 +106,10 @@ def leaked_share(store: TokenStore, name: str) -> float:
 
 
 def describe_leak(store: TokenStore) -> str | None:
-    """For a store that was made before validation passages were kept out of training."""
+    """Describes the leaks in a store that was built without decontamination, or returns None if they are small."""
     shares = {name: leaked_share(store, name) for name in store.validation}
-    if leaks := [
-        f"{share:.0%} of the validation set {name!r}" for name, share in shares.items() if share >= NOTABLE_LEAK
-    ]:
-        return f"{' and '.join(leaks)} is in the training text too, so the losses on it are too low"
-    return None
+    leaks = [f"{share:.0%} of the validation set {name!r}" for name, share in shares.items() if share >= NOTABLE_LEAK]
+    return f"{' and '.join(leaks)} is in the training text too, so the losses on it are too low" if leaks else None
 
 
 def describe_leaks(stores: Iterable[TokenStore]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Datasets that are cut into numbered files, such as train-00002-of-00008.parquet."""
+"""Checks datasets that are sharded into numbered files, such as train-00002-of-00008.parquet."""
 
 import collections
 import re
@@ -10,7 +10,7 @@ _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)[^/.]*(\.[^/]*)?")
 
 
 def missing_parts(folder: str, names: Iterable[str]) -> list[str]:
-    """What each set of files lacks, in words. A folder with two versions of one set is refused."""
+    """Describes the missing shards of each dataset. A folder with two versions of one dataset is refused."""
     sets = collections.defaultdict(list)
     for match in filter(None, map(_NUMBERED.fullmatch, names)):
         sets[match[1], match[4]].append(match)
@@ -20,10 +20,8 @@ def missing_parts(folder: str, names: Iterable[str]) -> list[str]:
         for other in others:
             rival = first if other[3] != first[3] else numbers.setdefault(int(other[2]), other)
             if rival is not other:
-                raise InputError(
-                    f"{folder} holds two versions of one dataset, as in {rival[0]} and {other[0]}; keep one"
-                )
-        # Parts are numbered from 0 or from 1.
+                raise InputError(f"{folder} holds two versions of one dataset ({rival[0]} and {other[0]}); keep one")
+        # Shards are numbered from 0 or from 1.
         if absent := count - max(sum(start <= number < start + count for number in numbers) for start in (0, 1)):
             missing.append(f"{absent} of the {count} parts that {first[0]} belongs to")
     return missing

@@ -1,7 +1,7 @@
-"""Finds the passages that two bodies of text share, wherever their files, documents and lines begin and end.
+"""Finds the passages that two texts share, regardless of their file, document and line boundaries.
 
-A passage is `PASSAGE_BYTES` or more, not counting whitespace. One body is held as a sorted table with a hash of the
-window at each of its bytes. The other is probed only once a window, and looked at closely around each hit.
+A passage has at least `PASSAGE_BYTES`, not counting whitespace. One text is indexed by the sorted hashes of all its
+sliding windows. The other is looked up in non-overlapping windows, and then at every byte offset around each hit.
 """
 
 import bisect
@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 PASSAGE_BYTES = 100  # about 22 words of English
-BARRIER = b"\xff"  # no UTF-8 text holds it, so no passage runs across it
-_WINDOW = 48  # any passage covers a whole one, wherever it starts
+BARRIER = b"\xff"  # this byte never occurs in UTF-8, so no passage can span it
+_WINDOW = 48  # bytes. Under half a passage, so that every passage contains one of the non-overlapping windows
 _SPACES = b" \t\n\r\v\f"
 _CHUNK = 2**16  # windows that are hashed at once
 
@@ -22,7 +22,7 @@ def without_spaces(text: str, but: bytes = b"") -> bytes:
 
 
 def _hashes(content: bytes, starts: np.ndarray | slice) -> np.ndarray:
-    words = np.ndarray((len(content) - 7,), "<u8", content, strides=(1,))  # the one that starts at each byte
+    words = np.ndarray((len(content) - 7,), "<u8", content, strides=(1,))  # the 64-bit word at each byte offset
     hashes = np.zeros_like(words[: len(content) - _WINDOW + 1][starts])
     for offset in range(0, _WINDOW, 8):
         hashes ^= words[offset : len(content) - _WINDOW + 1 + offset][starts]
@@ -34,13 +34,12 @@ def _hashes(content: bytes, starts: np.ndarray | slice) -> np.ndarray:
 def _runs(numbers: np.ndarray, gap: int) -> Iterable[tuple[int, int]]:
     """The first and the last of each run of sorted numbers that lie at most `gap` apart."""
     breaks = np.flatnonzero(np.diff(numbers) > gap)
-    return zip(
-        np.r_[numbers[:1], numbers[breaks + 1]].tolist(), np.r_[numbers[breaks], numbers[-1:]].tolist(), strict=True
-    )
+    firsts, lasts = np.r_[numbers[:1], numbers[breaks + 1]], np.r_[numbers[breaks], numbers[-1:]]
+    return zip(firsts.tolist(), lasts.tolist(), strict=True)
 
 
 class Passages:
-    """Those that occur in `content` at least so many `times`."""
+    """An index of the passages that occur in `content` at least `times` times."""
 
     def __init__(self, content: bytes, times: int = 1) -> None:
         table = np.empty(max(0, len(content) - _WINDOW + 1), np.uint64)
@@ -50,7 +49,7 @@ class Passages:
         self._table: np.ndarray = table if times == 1 else table[times - 1 :][table[times - 1 :] == table[: 1 - times]]
 
     def _known(self, content: bytes, starts: np.ndarray) -> np.ndarray:
-        """Those of the windows at `starts` that are in the table."""
+        """Returns the `starts` whose windows are in the index."""
         found: list[np.ndarray] = [starts[:0]]
         for first in range(0, len(starts) if len(self._table) else 0, _CHUNK):
             hashes = _hashes(content, part := starts[first : first + _CHUNK])
@@ -72,17 +71,14 @@ class Passages:
                 spans.append((spans.pop()[0] if spans and first <= spans[-1][1] else first, last + _WINDOW))
         return spans
 
-    def hollowed(self, content: bytes) -> bytes:
-        """`content` with a barrier for the inside of each of these passages. Each window that reaches out stays."""
-        edges = [
-            0,
-            *(edge for a, b in self.spans_in(content) for edge in (a + _WINDOW - 1, b - _WINDOW + 1)),
-            len(content),
-        ]
+    def masked_in(self, content: bytes) -> bytes:
+        """Replaces the interior of each passage in `content` by a barrier. Windows that cross its edges stay intact."""
+        interiors = (edge for a, b in self.spans_in(content) for edge in (a + _WINDOW - 1, b - _WINDOW + 1))
+        edges = [0, *interiors, len(content)]
         return BARRIER.join(content[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
     def cut_from(self, texts: Sequence[str]) -> list[list[str]]:
-        """For each text, the pieces that lie outside these passages. A passage may run on from one text to the next."""
+        """For each text, the pieces that lie outside these passages. A passage may span consecutive texts."""
         compact = [without_spaces(text) for text in texts]
         edges = [0, *itertools.accumulate(map(len, compact))]
         cuts: dict[int, list[int]] = {}
@@ -99,5 +95,5 @@ def _outside(text: str, cuts: list[int]) -> list[str]:
     raw = text.encode()
     places = np.flatnonzero(~np.isin(np.frombuffer(raw, np.uint8), list(_SPACES)))[cuts].tolist()
     bounds = zip([-1, *places[1::2]], [*places[::2], len(raw)], strict=True)
-    pieces = (raw[last + 1 : first].decode(errors="ignore") for last, first in bounds)  # a cut may halve a character
+    pieces = (raw[last + 1 : first].decode(errors="ignore") for last, first in bounds)  # a cut may split a character
     return [piece for piece in pieces if piece.strip()]

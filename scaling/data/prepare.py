@@ -1,7 +1,6 @@
 """Builds a token store: samples the text for a tokenizer and a validation set, then tokenizes it part by part.
 
-Each finished part leaves a record, so the work resumes, and several jobs can share it. The store is the same
-however it was shared.
+Each finished part leaves a record, so the work can resume, and several jobs can share it without changing the result.
 """
 
 import collections
@@ -37,10 +36,10 @@ from scaling.io.threads import map_ahead
 log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 2**25
-SURVEYED_BYTES = 4e9  # of files; past this, samples come from the start of every part
-_LARGE_SURVEY = 60  # times the bytes that the held-out text is chosen from
+SURVEYED_BYTES = 4e9  # a larger corpus is sampled only from the start of each part
+_LARGE_SURVEY = 60  # such a corpus is read for this many times the bytes that the held-out text is chosen from
 _GROUP_BYTES = 2**21  # of text, handed to the tokenizer at once
-_MOST_THREADS = 8  # more would wait for the one that reads
+_MOST_THREADS = 8  # more threads would only wait for the one that reads the files
 _GIVEN_TOKENIZER = "the tokenizer"
 Tally = collections.Counter[str]
 
@@ -86,7 +85,7 @@ def _write_shards(
                 break
         if not content:
             return shards
-        # Named by their content, so that no shard in use is ever overwritten with another.
+        # Shards are named by their hash, so that a shard in use is never overwritten with different content.
         digest = hashlib.sha256(content).hexdigest()
         shards.append(Shard(f"shards/{digest[:20]}.bin", len(content) // dtype.itemsize, count, text_bytes, digest))
         storage.write_bytes(storage.join(folder, shards[-1].file), content)
@@ -110,7 +109,7 @@ def _all_sources(data: DataConfig) -> list[Source]:
 class Preparation:
     """The files that a study's data settings name, with relative paths taken from `base`.
 
-    If the files have moved since, `moved` is the same settings with today's paths.
+    If the corpus has moved since it was tokenized, `moved` holds the same settings with the new paths.
     """
 
     def __init__(self, data: DataConfig, base: str, out: str, moved: DataConfig | None = None) -> None:
@@ -124,7 +123,7 @@ class Preparation:
                 raise InputError(
                     f"data.tokenizer.vocab is {data.tokenizer.vocab}, but that tokenizer has {self._given.vocab}"
                 )
-        # By number: the training sources, then the validation sets.
+        # These two lists hold the training sources, and then the validation sets.
         self._sources, self._parts = _all_sources(data), list[list[Part]]()
         for source, place in zip(self._sources, _all_sources(places), strict=True):
             self._parts.append([self._named(part, source) for part in open_source(place, base, self._given, out)])
@@ -138,7 +137,7 @@ class Preparation:
         return dataclasses.replace(part, files=files)
 
     def changed_since(self, store: TokenStore) -> list[str]:
-        """The files that were added, removed or edited. Only one that has been touched is read."""
+        """The files that were added, removed or edited. Only files whose stamp has changed are hashed."""
         stamps = {name: storage.stamp(path) for name, path in self._files.items()}
         touched = [name for name in stamps if stamps[name] != store.inputs.get(name, {}).get("stamp")]
         now = {}
@@ -156,14 +155,16 @@ class Preparation:
         return sorted(changed)
 
     def _drop_copies(self) -> None:
-        """Of two sources that reach a file, the one with fewer files keeps it, since it names it more exactly."""
+        """Removes duplicate files. If two sources share a file, the one with fewer files keeps it."""
         streams = [[stream for part in parts for stream in part.streams] for parts in self._parts]
         training = sorted(streams[: len(self.data.sources)], key=len)
         copies = find_copies([stream for own in training for stream in own])
         copies = copies.union(*(find_copies(streams[number]) for number in self._sets.values()))
         for pool in self._pools:
             if all(stream in copies for number in pool for stream in streams[number]):
-                raise InputError(f"{self._sources[pool[0]].label} has a weight, but only text that another source has")
+                raise InputError(
+                    f"{self._sources[pool[0]].label} has a weight, but all of its files are in another source too"
+                )
         self._parts = [
             [dataclasses.replace(part, streams=[s for s in part.streams if s not in copies]) for part in parts]
             for parts in self._parts
@@ -177,7 +178,7 @@ class Preparation:
                 raise InputError(f"the corpus {self._sources[number].label} holds no text")
 
     def _sample(self, progress: Progress) -> tuple[Exclusion, dict[str, list[Document]], list[Document]]:
-        """What training must leave out, the validation sets, and the documents to train a tokenizer on."""
+        """Returns the filter for the training text, the validation sets, and the documents to train a tokenizer on."""
         data, totals, samples, starts = self.data, [], [], []
         named = {name: read_named_set(name, self._read([number], progress)) for name, number in self._sets.items()}
         exclusion = Exclusion(list(named.values()), b"")  # the corpus may hold a set's lines as one text
@@ -185,23 +186,19 @@ class Preparation:
             name: [text for group in groups_of(documents, _GROUP_BYTES) for text in template.cut_from(group)]
             for name, (documents, template) in named.items()
         }
-        # What is held out must not depend on the tokenizer's settings, or variants would be scored on different text.
+        # The held-out text must not depend on the tokenizer's settings, or variants would be scored on different text.
         for_held_out = max(2 * data.held_out_bytes, BOILERPLATE_WITHIN)
         for pool, share in zip(self._pools, self._shares, strict=True):
             parts = [part for number in pool for part in self._parts[number]]
             large = len(parts) >= 16 and sum(part.size for part in parts) > SURVEYED_BYTES
-            each = (
-                max(_LARGE_SURVEY * for_held_out, 2 * data.tokenizer.sample_bytes) / len(parts) if large else math.inf
-            )
-            documents = (doc for doc in self._read(pool, progress, each) if doc.key not in exclusion.keys)
+            to_read = max(_LARGE_SURVEY * for_held_out, 2 * data.tokenizer.sample_bytes) if large else math.inf
+            documents = (d for d in self._read(pool, progress, to_read / len(parts)) if d.key not in exclusion.keys)
             total, sample, copies = survey(documents, share * (data.tokenizer.sample_bytes + for_held_out))
             starts.append(start := list(head(sample, share * for_held_out)))
             copied = sum(copies[document.key] for document in start) / max(1, size_of(start))
-            if copied >= 0.01:  # they may be what the study is about, so they stay
-                log.warning(
-                    "About %.0f%% of the text is exact copies of other documents, and is kept.",
-                    100 * copied / (1 + copied),
-                )
+            if copied >= 0.01:  # duplicates stay, because they may be what the study is about
+                percent = 100 * copied / (1 + copied)
+                log.warning("About %.0f%% of the text is exact copies of other documents, and is kept.", percent)
             totals.append(total / (1 + copied) / share)
             samples.append(sample)
         if not named:
@@ -222,17 +219,17 @@ class Preparation:
             return train_tokenizer([document.text[: config.sample_bytes] for document in sample], config.vocab)
         texts = [document.text[:10_000] for document in sample[:100]]
         if texts != [self._given.decode(tokens.tolist()) for tokens in self._given.encode(texts)]:
-            log.info("%s drops or changes some text, which it is not charged for in bits a byte", config.path)
+            log.info("The tokenizer %s drops or changes some text, which makes its bits per byte too low.", config.path)
         return self._given
 
     def build(self, folder: str, index: int = 0, jobs: int = 1) -> None:
-        """Does the share of job number `index`. Whichever job ends last commits the store."""
+        """Tokenizes the parts that fall to job `index` of `jobs`. The job that finishes last commits the store."""
         stamps = {name: storage.stamp(path) for name, path in self._files.items()}
         self._drop_copies()
         with progress_bar("Sampling the text", None, "bytes") as progress:
             exclusion, sets, sample = self._sample(progress)
         tokenizer, seen = self._tokenizer(sample), progress.completed
-        # Each job has just worked these out for itself. A record counts only if it was made from the same.
+        # Each job computes these inputs independently. A part's record is reused only if it came from the same inputs.
         made_from = [tokenizer.digest, tokenizer.separator, sorted(exclusion.keys), stamps, PASSAGE_BYTES]
         attempt = storage.join(folder, "parts", digest_of(made_from)[:16])
         parts = [
@@ -247,16 +244,12 @@ class Preparation:
             for number, (*_, part) in list(enumerate(parts))[index::jobs]:
                 if f"{number}.json" not in done:
                     tally, before = Tally(), progress.completed
-                    shards = _write_shards(
-                        _documents([part], progress, tally=tally), tokenizer, folder, exclusion.apply
-                    )
+                    documents = _documents([part], progress, tally=tally)
+                    shards = _write_shards(documents, tokenizer, folder, exclusion.apply)
                     tally["validation"] = int(progress.completed - before) - sum(shard.text_bytes for shard in shards)
                     hashes = {name: storage.sha256(path) for name, path in part.files.items()}
-                    record: dict[str, Any] = {
-                        "shards": [dataclasses.asdict(shard) for shard in shards],
-                        "sha256": hashes,
-                    }
-                    storage.write_json(storage.join(attempt, f"{number}.json"), record | {"left_out": tally})
+                    written = {"shards": list(map(dataclasses.asdict, shards)), "sha256": hashes, "left_out": tally}
+                    storage.write_json(storage.join(attempt, f"{number}.json"), written)
             if len(done := _finished_parts(attempt, folder)) < len(parts):
                 return
             validation = {name: _write_shards(iter(own), tokenizer, folder, list) for name, own in sets.items()}
@@ -276,17 +269,8 @@ class Preparation:
             for name, path in self._files.items()
         }
         counts = {label: dict(size) for label, size in sizes.items()}
-        store = TokenStore(
-            folder,
-            tokenizer.vocab,
-            tokenizer.separator,
-            tokenizer.digest,
-            train,
-            validation,
-            inputs,
-            counts,
-            PASSAGE_BYTES,
-        )
+        vocab, separator = tokenizer.vocab, tokenizer.separator
+        store = TokenStore(folder, vocab, separator, tokenizer.digest, train, validation, inputs, counts, PASSAGE_BYTES)
         store.commit(tokenizer)
         _log_summary(store, tally, exclusion.size)
 
@@ -296,12 +280,12 @@ def _log_summary(store: TokenStore, left_out: Tally, validation_bytes: int) -> N
     if size := left_out["validation"]:
         share = size / (size + sum(source["text_bytes"] for source in store.sources.values()))
         log.info(
-            "Kept out of training as validation text: %s bytes, %.1f%% of the corpus", format_count(size), 100 * share
+            "Removed %s bytes of validation text from training (%.1f%% of the corpus)", format_count(size), 100 * share
         )
     if size > 1.5 * validation_bytes:
         log.warning(
-            "The corpus holds its validation text %.1f times over. If it repeats the rest as often, runs see that "
-            "many more epochs than results.csv says.",
+            "The validation text occurs %.1f times in the corpus. If the rest is repeated as often, runs really take "
+            "that many times the epochs in results.csv.",
             size / validation_bytes,
         )
     if left_out["empty"]:

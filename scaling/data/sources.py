@@ -21,8 +21,8 @@ from scaling.io import storage
 log = logging.getLogger(__name__)
 
 MAX_LINE = 64_000_000  # characters of one JSON line
-WHOLE_FILE = 1_000_000  # a text file of more characters is cut into passages
-PASSAGE = 16_000
+WHOLE_FILE = 1_000_000  # a text file with more characters is split into several documents
+PASSAGE = 16_000  # characters of each such document
 PART_BYTES = 2**28
 
 _COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
@@ -31,14 +31,12 @@ _PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
 _TXT = re.compile(r"\.(txt|text)" + _COMPRESSED, re.IGNORECASE)
 _NOT_A_CORPUS = re.compile(r"\.(csv|tsv|xlsx|zip|tar|tgz|pdf|docx)" + _COMPRESSED, re.IGNORECASE)
 # Tests and tables, which some installations lack, and what other packages put there.
-_NOT_STDLIB = re.compile(
-    r"^(site-packages|dist-packages|tests?|idlelib|encodings|pydoc_data|config-.*|_sysconfigdata.*)$"
-)
+_NOT_STDLIB = re.compile(r"^((site|dist)-packages|tests?|idlelib|encodings|pydoc_data|config-.*|_sysconfigdata.*)$")
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
 class Stream(NamedTuple):
-    """The documents of one file, or of one stretch of a TFDS split."""
+    """The documents of one file, or of one slice of a TFDS split."""
 
     name: str
     read: Callable[[], Iterator[str]]
@@ -46,10 +44,10 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """As much of a corpus as one job tokenizes at a time."""
+    """The portion of a corpus that one job tokenizes at a time."""
 
-    files: dict[str, str]  # paths, by a name that stays when the corpus is moved
-    size: int  # of the files
+    files: dict[str, str]  # each file's path, by a name that does not change when the corpus is moved
+    size: int  # bytes of the files
     streams: list[Stream]
 
     def read(self) -> Iterator[str]:
@@ -57,7 +55,7 @@ class Part:
 
 
 def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None, out: str | None = None) -> list[Part]:
-    """Finds a source's files, taking a relative path from `folder`. Reads none of them yet, and takes none in `out`."""
+    """Lists a source's files without reading them. Paths are relative to `folder`, and files in `out` are skipped."""
     if source.tfds:
         return _tfds_parts(source, folder)
     files = _stdlib_files() if source.path == STDLIB else _find_files(storage.resolve(source.label, folder), out)
@@ -117,7 +115,7 @@ def _stdlib_files() -> dict[str, str]:
 def _in_folder(path: str) -> list[str]:
     names = [name for name in storage.files_under(path) if not re.search(r"(^|/)(\.|__pycache__|__MACOSX)|~$", name)]
     wanted = [name for name in names if _JSON_LINES.search(name) or _PARQUET.search(name) or TOKEN_FILE.search(name)]
-    if wanted:  # what lies beside records is their README or index
+    if wanted:  # other files beside a dataset's records are usually its README or index
         wanted += [name for name in names if _TXT.search(name)]
     else:
         wanted = [name for name in names if not _NOT_A_CORPUS.search(name)]
@@ -125,7 +123,7 @@ def _in_folder(path: str) -> list[str]:
         log.info("%s: leaving out %d files that are not corpus files: %s", path, len(skipped), ", ".join(skipped[:5]))
     if not wanted:
         raise InputError(f"the corpus folder {path} holds no text, JSON Lines or Parquet file")
-    # People often fetch only the first parts of a large corpus, so that is no error.
+    # People often fetch only the first parts of a large corpus, so missing ones are only a warning.
     for absent in missing_parts(path, wanted):
         log.warning("%s lacks %s.", path, absent)
     return sorted(wanted)
@@ -146,20 +144,17 @@ def _find_files(path: str, out: str | None) -> dict[str, str]:
 def _read_file(path: str, field: str, alone: bool) -> Iterator[str]:
     if _NOT_A_CORPUS.search(path):
         raise InputError(f"{path}: a corpus is text, JSON Lines or Parquet; convert or unpack this file first")
-    try:
-        with storage.open_file(path, compression="infer") as file:
-            if _PARQUET.search(path):
-                yield from _parquet_documents(file, path, field)
-                return
-            # Bad bytes become surrogates, so that the error can name their line.
-            text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
-            yield from _json_documents(text, path, field) if _JSON_LINES.search(path) else _passages(text, path, alone)
-    except storage.unpacking_errors() as error:
-        raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again, or remove it") from error
+    with storage.open_decompressed(path) as file:
+        if _PARQUET.search(path):
+            yield from _parquet_documents(file, path, field)
+            return
+        # Invalid bytes are decoded as surrogates, so that the error can name their line.
+        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        yield from _json_documents(text, path, field) if _JSON_LINES.search(path) else _passages(text, path, alone)
 
 
 def _passages(file: IO[str], path: str, alone: bool) -> Iterator[str]:
-    """A file is a document. One that is very long, or the whole corpus, is cut at line ends into passages."""
+    """A text file is one document. If it is very long, or its source's only file, it is split at line ends."""
     text, line = file.read(WHOLE_FILE), 1
     size = PASSAGE if alone or len(text) == WHOLE_FILE else WHOLE_FILE
     while text:
@@ -186,7 +181,7 @@ def _json_documents(file: IO[str], path: str, field: str) -> Iterator[str]:
                 row = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
                 cause = "not UTF-8 text" if _NOT_TEXT.search(line) else getattr(error, "msg", error)
-                raise InputError(f"{where}: expected one JSON object a line ({cause})") from None
+                raise InputError(f"{where}: expected one JSON object per line ({cause})") from None
             yield _text_of(row, field, where)
 
 
@@ -205,7 +200,7 @@ def _parquet_documents(file: IO[bytes], path: str, field: str) -> Iterator[str]:
 
 
 def find_field(names: Any, field: str, where: str) -> str:
-    """The name that is `field`, in any letter case."""
+    """Returns the one of `names` that matches `field`, ignoring letter case."""
     matches = [field] if field in names else [name for name in names if name.strip().lower() == field.lower()]
     if len(matches) != 1:
         raise InputError(f"{where}: no field {field!r} among {list(names)[:20]}; name the right one with `field`")
@@ -214,7 +209,7 @@ def find_field(names: Any, field: str, where: str) -> str:
 
 def _text_of(row: Any, field: str, where: str) -> str:
     if not isinstance(row, dict):
-        raise InputError(f"{where}: expected one JSON object a line, with the field {field!r}")
+        raise InputError(f"{where}: expected one JSON object per line, with the field {field!r}")
     value = row[find_field(row, field, where)]
     if value is None:
         return ""

@@ -1,4 +1,4 @@
-"""The token store: shards of tokens, and a manifest that binds them to their tokenizer and their sources."""
+"""The token store: shards of tokens, and a manifest that records their tokenizer and their source files."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from scaling.io.threads import map_ahead
 VERSION = 1
 MANIFEST = "store.json"
 MAPPED_BYTES = 16e9
-_MAPPED_SHARDS = 400  # each map holds a file descriptor
+_MAPPED_SHARDS = 400  # each memory map holds a file descriptor
 
 
 def token_dtype(vocab: int) -> str:
@@ -41,11 +41,13 @@ class TokenStore:
     vocab: int
     separator: int
     tokenizer_sha256: str
-    train: list[list[Shard]]  # a pool for each weighted source, or one for all
+    train: list[list[Shard]]  # the pools that batches are mixed from: one per weighted source, or one for all sources
     validation: dict[str, list[Shard]]
     inputs: dict[str, dict[str, str]]  # the stamp and sha256 of each file that was read
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # the `tokens` and `text_bytes` of each
-    passage_bytes: int | None = None  # no passage this long of validation text is in training. None: not looked for
+    passage_bytes: int | None = (
+        None  # validation passages of this length were removed from training; None in old stores
+    )
 
     @staticmethod
     def exists(folder: str) -> bool:
@@ -66,7 +68,7 @@ class TokenStore:
         return {key: value for key, value in asdict(self).items() if key not in ("folder", *without)}
 
     def commit(self, tokenizer: Tokenizer) -> None:
-        """The manifest makes the store. Then the shards of earlier attempts, which were never finished, can go."""
+        """Writes the manifest, which makes the store valid, and then removes the shards of unfinished attempts."""
         tokenizer.save(storage.join(self.folder, "tokenizers", tokenizer.digest[:20]))
         storage.write_json(storage.join(self.folder, MANIFEST), {"version": VERSION, **self._record()})
         used = {shard.file for shard in self._shards}
@@ -103,9 +105,9 @@ class TokenStore:
         return storage.read_bytes(storage.join(self.folder, shard.file))
 
     def check(self) -> None:
-        """Refuses a store that is not whole. A disk's shards are read once, and again whenever one was touched.
+        """Refuses an incomplete or damaged store. Local shards are hashed once, and again if one has been touched.
 
-        A bucket checks each object as it arrives, so there the sizes are enough.
+        A bucket verifies each object on upload, so there it is enough to check the sizes.
         """
         self.tokenizer  # noqa: B018
         sizes = storage.files_under(storage.join(self.folder, "shards"))
@@ -124,15 +126,13 @@ class TokenStore:
 
     @functools.cached_property
     def _is_small(self) -> bool:
-        return (
-            len(self._shards) <= _MAPPED_SHARDS
-            and sum(self.train_tokens) * np.dtype(self.dtype).itemsize <= MAPPED_BYTES
-        )
+        size = sum(self.train_tokens) * np.dtype(self.dtype).itemsize
+        return len(self._shards) <= _MAPPED_SHARDS and size <= MAPPED_BYTES
 
     def read(self, places: Sequence[tuple[Shard, int]], length: int) -> np.ndarray:
-        """`length` tokens from each place, with separators past a shard's end.
+        """Reads `length` tokens at each (shard, offset), padded with separators past a shard's end.
 
-        A small store is mapped, from a local copy if it lies in a bucket. A large one would not fit a pod's disks.
+        A small store is memory-mapped from local files. A large one would not fit a pod's disks, so is read by ranges.
         """
         tokens = np.full((len(places), length), self.separator, np.int32)
         if self._is_small or not places:

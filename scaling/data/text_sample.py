@@ -1,4 +1,4 @@
-"""Random samples of documents, chosen by a hash of their text, so that neither order nor duplicates affect them."""
+"""Random samples of documents, chosen by a hash of their text, so that order and duplicates do not matter."""
 
 import hashlib
 import heapq
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Document(NamedTuple):
-    key: int
+    key: int  # a hash of the text
     size: int  # UTF-8 bytes
     text: str
 
@@ -36,7 +36,7 @@ def groups_of(documents: Iterable[Document], size: float) -> Iterator[list[Docum
 
 
 def survey(documents: Iterable[Document], sample_bytes: float) -> tuple[int, list[Document], dict[int, int]]:
-    """Gives the total size, the distinct documents with the lowest keys, and by key the bytes of their copies."""
+    """Returns the total size, the distinct documents with the lowest keys, and the bytes of each one's duplicates."""
     total, sampled, copies = 0, 0, dict[int, int]()
     heap: list[tuple[int, Document]] = []
     for document in documents:

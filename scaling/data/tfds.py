@@ -45,7 +45,7 @@ def _split_info(builder: tfds.core.DatasetBuilder, split: Any) -> Any:
 
 
 def divide(builder: tfds.core.DatasetBuilder, split: str, part_bytes: int) -> tuple[list[Any], dict[str, int]]:
-    """Even parts of a split, and the size of each file that it reads."""
+    """Divides a split into equal parts. Also returns the size of each file that the split uses."""
     info = _split_info(builder, split)
     used = {posixpath.basename(instruction.filename) for instruction in info.file_instructions}
     sizes = {name: size for name, size in storage.files_under(builder.data_dir).items() if name in used}

@@ -1,4 +1,4 @@
-"""Tokens that a user already has, as flat .bin or .npy files."""
+"""Reads a corpus that is already tokenized, from flat .bin or .npy files."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from scaling.errors import InputError
 from scaling.io import storage
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
-_LONGEST = 2**17  # a longer stretch without a separator is cut, so that validation can be held out
+_LONGEST = 2**17  # tokens. A longer document is split, so that part of it can be held out for validation
 _LLMC_MARKS, _LLMC_HEADER = (20240520, 20240801), 1024
 
 
@@ -27,7 +27,7 @@ def _read_header(file: IO[bytes], path: str, dtype: str | None) -> tuple[np.dtyp
     """The type of the tokens, and their count where the file states it."""
     if path.lower().endswith(".bin"):
         if dtype is None:
-            raise InputError(f"{path} does not say how wide its tokens are: give the source a `dtype`, such as uint16")
+            raise InputError(f"{path} does not record its integer type: give the source a `dtype`, such as uint16")
         mark, _, count = np.frombuffer(file.read(12).ljust(12), "<u4").tolist()
         file.seek(_LLMC_HEADER if mark in _LLMC_MARKS else 0)
         return np.dtype(dtype).newbyteorder("<"), count if mark in _LLMC_MARKS else None
@@ -40,17 +40,17 @@ def _read_header(file: IO[bytes], path: str, dtype: str | None) -> tuple[np.dtyp
 
 
 def read_token_file(path: str, dtype: str | None, tokenizer: Tokenizer | None) -> Iterator[Tokenized]:
-    """Documents are parted by the tokenizer's start, end and padding tokens. No special token counts as text."""
+    """Splits documents at the tokenizer's start, end and padding tokens. Special tokens do not count as text."""
     if tokenizer is None:
         raise InputError(f"{path} holds tokens, so data.tokenizer.path must name the tokenizer that made them")
     with storage.open_file(path) as file:
         try:
             (kind, count), rest = _read_header(file, path, dtype), np.zeros(0, np.int32)
             if count not in (None, held := (storage.size(path) - file.tell()) // kind.itemsize):
-                raise ValueError(f"its header states {count:,} of them, and it holds {held:,} of the type {kind.name}")
+                raise ValueError(f"its header states {count:,} tokens, but it holds {held:,} of the type {kind.name}")
             while True:
                 block = np.frombuffer(file.read(_LONGEST * kind.itemsize), kind)
-                is_halved = len(block) > 64 and block.any() and not block[1::2].any()
+                is_halved = len(block) > 64 and block.any() and not block[1::2].any()  # 32-bit ids read as 16-bit
                 if len(block) and (block.min() < 0 or block.max() >= tokenizer.vocab or is_halved):
                     raise ValueError(f"read as {kind.name}, they are not tokens of a vocabulary of {tokenizer.vocab}")
                 tokens = np.concatenate([rest, block.astype(np.int32)])

@@ -1,4 +1,4 @@
-"""Tokenizers: SentencePiece models, ours or given, and `tokenizer.json` files."""
+"""Tokenizers: SentencePiece models, trained by us or supplied by the user, and `tokenizer.json` files."""
 
 import abc
 import functools
@@ -16,19 +16,19 @@ from scaling.data import declared
 from scaling.errors import Damaged, InputError
 from scaling.io import storage
 
-_SPACE_MARK = "\u2581"  # SentencePiece's own sign for a space
+_SPACE_MARK = "\u2581"  # the character that stands for a space in SentencePiece's pieces
 _RESERVED = 256 + 2  # a piece for each byte, the unknown piece and the separator
 MIN_VOCAB = _RESERVED + 8
-_BY_WORD_FROM = 2**18  # characters
+_BY_WORD_FROM = 2**18  # texts with more characters than this are encoded word by word
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 class Tokenizer(abc.ABC):
     file_name: str
     vocab: int
-    separator: int  # stands before each document; no text encodes to it
+    separator: int  # the token before each document; no text encodes to it
     boundaries: list[int]  # the tokens that start, end or pad a document
-    unknown: int | None  # what text becomes that has no other token
+    unknown: int | None  # the token for text that the vocabulary cannot represent, if there can be such text
     special_as_text = True  # a literal "<|endoftext|>" is text, as it must be in a corpus
 
     def __init__(self, content: bytes) -> None:
@@ -37,11 +37,11 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Uses every core, and adds no special token."""
+        """Encodes the texts on all cores, and adds no special tokens."""
 
     @abc.abstractmethod
     def decode(self, tokens: Sequence[int], special: bool = True) -> str:
-        """Without `special`, the special tokens are left out."""
+        """If `special` is false, the special tokens are left out."""
 
     def save(self, folder: str) -> None:
         storage.write_bytes(storage.join(folder, self.file_name), self.content)
@@ -66,7 +66,7 @@ class SentencePiece(Tokenizer):
         self.unknown = None if all(map(self._processor.is_byte, mark)) else self._processor.unk_id()
         # A model that puts a space before each text would put one after each mark too.
         can_escape = all(map(self._processor.is_byte, mark)) and self._processor.normalize("a") == "a"
-        self._spelt_mark = mark if can_escape else []
+        self._mark_as_bytes = mark if can_escape else []
 
     @functools.cached_property
     def proto(self) -> Any:
@@ -76,7 +76,7 @@ class SentencePiece(Tokenizer):
 
     @functools.cached_property
     def extras(self) -> list[str]:
-        """What the model does beyond plain byte-pair encoding. Ours do nothing."""
+        """The model's features beyond plain byte-pair encoding. The tokenizers that we train have none."""
         proto = self.proto
         trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
         present = {
@@ -89,20 +89,20 @@ class SentencePiece(Tokenizer):
         return [name for name in present if present[name]]
 
     @functools.cached_property
-    def _words_stand_alone(self) -> bool:
+    def _pieces_stay_within_words(self) -> bool:
         crosses = re.compile(f"[^{_SPACE_MARK} ][{_SPACE_MARK} ]")
         return not self.extras and not any(crosses.search(piece.piece) for piece in self.proto.pieces)
 
     def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
-        # SentencePiece would read a literal mark as a space, so the mark is spelt in bytes between the parts.
-        split = [text.split(_SPACE_MARK) if self._spelt_mark else [text] for text in texts]
+        # SentencePiece would read a literal mark as a space, so split there and encode the mark as bytes.
+        split = [text.split(_SPACE_MARK) if self._mark_as_bytes else [text] for text in texts]
         parts = [part for text in split for part in text]
         encoded = iter(self._processor.encode(parts, out_type=int, num_threads=os.cpu_count()))
         documents = []
         for text in split:
             documents.append(next(encoded))
             for _ in text[1:]:
-                documents[-1] += self._spelt_mark + next(encoded)
+                documents[-1] += self._mark_as_bytes + next(encoded)
         return documents
 
     def _encode_by_word(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -122,7 +122,7 @@ class SentencePiece(Tokenizer):
         return np.split(tokens.values.to_numpy().copy(), tokens.offsets.to_numpy()[starts.searchsorted(ends[:-1])])
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if sum(map(len, texts)) > _BY_WORD_FROM and self._words_stand_alone:
+        if sum(map(len, texts)) > _BY_WORD_FROM and self._pieces_stay_within_words:
             return self._encode_by_word(texts)
         return [np.array(tokens, np.int32) for tokens in self._encode_whole(texts)]
 
@@ -169,7 +169,7 @@ class JsonTokenizer(Tokenizer):
         encoded = [np.array(encoding.ids, np.int32) for encoding in encodings]
         separator = self.separator if self.special_as_text else -1
         for number, tokens in enumerate(encoded):
-            # A unigram model finds the separator among its ordinary pieces, unless it gets its spelling in two parts.
+            # A unigram model finds the separator among its ordinary pieces, unless its text is encoded in two parts.
             if separator in tokens and len(name := self.name(separator) or "") > 1 and name in texts[number]:
                 parts = re.split(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})", texts[number])
                 encoded[number] = np.concatenate(self.encode(parts))
@@ -205,7 +205,7 @@ class JsonTokenizer(Tokenizer):
 
 
 def find_tokenizer(path: str) -> str:
-    """The tokenizer's file, given that or its folder. Of two, `transformers` reads tokenizer.json, and so do we."""
+    """Returns the tokenizer's file, given it or its folder. Like `transformers`, it prefers tokenizer.json."""
     inside = (storage.join(path, kind.file_name) for kind in (JsonTokenizer, SentencePiece))
     found = next(filter(storage.exists, inside), None) if storage.is_folder(path) else path
     if found is None or not storage.exists(found):
@@ -227,7 +227,7 @@ def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = T
 
 
 def _end_token(tokenizer: JsonTokenizer, path: str) -> str:
-    """For a tokenizer whose settings name none: the model's, or else the only one that its special tokens offer."""
+    """If the settings name no end token, uses the model's, or else the only special token with a usual end name."""
     end = declared.optional_json(storage.parent(path), "config.json").get("eos_token_id")
     end = end[0] if isinstance(end, list) and end else end
     names = [tokenizer.name(end) or ""] if isinstance(end, int) and 0 <= end < tokenizer.vocab else tokenizer.usual_ends
@@ -241,7 +241,7 @@ def _end_token(tokenizer: JsonTokenizer, path: str) -> str:
 
 
 def load_tokenizer(path: str) -> Tokenizer:
-    """A user's tokenizer, for a corpus."""
+    """Loads a tokenizer that the user supplied for a corpus."""
     path = find_tokenizer(path)
     settings = declared.read_settings(storage.parent(path))
     tokenizer, end = read_tokenizer(path, settings), declared.token_text(settings.get("eos_token"))
@@ -255,7 +255,7 @@ def load_tokenizer(path: str) -> Tokenizer:
 
 
 def saved_tokenizer(folder: str, special_as_text: bool = True) -> Tokenizer:
-    """The one that `Tokenizer.save` wrote into a store, a run or a fine-tune."""
+    """Loads the tokenizer that `Tokenizer.save` wrote into a store, a run or a fine-tune."""
     tokenizer = read_tokenizer(find_tokenizer(folder), {}, special_as_text)
     if isinstance(tokenizer, JsonTokenizer):
         # Up to 0.3.0 no settings were saved, and the separator was the first of these names in the vocabulary.
@@ -266,14 +266,14 @@ def saved_tokenizer(folder: str, special_as_text: bool = True) -> Tokenizer:
 
 
 def train_tokenizer(texts: Sequence[str], vocab: int) -> SentencePiece:
-    """Byte-pair encoding that normalizes nothing and falls back to bytes, so that decoding gives the text back."""
+    """Byte-pair encoding that normalizes nothing and falls back to bytes, so that decoding is lossless."""
     import sentencepiece
 
     if vocab < MIN_VOCAB:
         raise InputError(f"data.tokenizer.vocab must be at least {MIN_VOCAB}, to hold a token for each byte")
     text = "".join(texts)
     counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
-    # Chinese has more characters than a small vocabulary has room. The rarer ones are left to the bytes.
+    # Chinese has more characters than fit in a small vocabulary, so the rarer ones fall back to bytes.
     common = np.argsort(-counts, kind="stable")[: (vocab - _RESERVED) * 3 // 4]
     alphabet = {chr(code) for code in common if counts[code] > len(text) / 1e6} - {_SPACE_MARK, "\0"}
     stretches = re.compile(f"[ {re.escape(''.join(sorted(alphabet)))}]{{1,2000}}")
@@ -299,6 +299,6 @@ def train_tokenizer(texts: Sequence[str], vocab: int) -> SentencePiece:
         )
     except (RuntimeError, ValueError) as error:
         most = re.search(r"<= (\d+)", str(error))
-        cause = f"the corpus has text for {most[1]} at most" if most else error
+        cause = f"the corpus has enough text for {most[1]} at most" if most else error
         raise InputError(f"cannot train a tokenizer of {vocab} tokens (data.tokenizer.vocab): {cause}") from error
     return SentencePiece(model.getvalue())

@@ -1,1 +1,1 @@
-"""Files, settings, tables, numbers and progress. Nothing here knows about models."""
+"""Files, settings, tables, numbers and progress bars. Nothing here knows about models."""

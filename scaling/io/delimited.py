@@ -1,5 +1,6 @@
-"""The cells of CSV and TSV files. Python's csv module reads them; this decides how a file's writer meant them."""
+"""Reads CSV and TSV files. Python's csv module parses them, and this module detects their quoting and spacing."""
 
+import contextlib
 import csv
 import io
 import re
@@ -10,20 +11,20 @@ from scaling.errors import InputError
 SEPARATORS = ",;\t|"
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"((?:[^"]|"")*+)"(?![^\t\r\n])')
 _INDENT = re.compile(' ++(?!")')
+_LINE = re.compile(r"(?!\Z)[^\r\n]*+\r?\n?")
 Row = tuple[int, list[str]]
 
 
 def leading_rows(text: str, separator: str) -> Iterator[Row]:
-    """For finding the header, under a title that may follow no rule."""
-    try:
-        yield from enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True), 1)
-    except csv.Error:
-        return
+    """Parses rows lazily, to find the header. Title lines above it need not be valid CSV."""
+    lines = (match[0] for match in _LINE.finditer(text))
+    with contextlib.suppress(csv.Error):
+        yield from enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
 
 
 def _quotes_are_text(name: str, table: str) -> bool:
     """A plain TSV has no quoting, so its quotation marks are text. Spreadsheets and pandas quote a TSV as a CSV."""
-    if '"' in _QUOTED_CELL.sub("", table):  # a writer that quotes would have quoted this one
+    if '"' in _QUOTED_CELL.sub("", table):  # a program that quotes cells would have quoted this one
         return True
     header, *rows = (line.split("\t") for line in re.split("[\r\n]+", table) if line.strip())
     quoted = _QUOTED_CELL.findall(table)
@@ -53,7 +54,7 @@ def rows_from(name: str, text: str, separator: str, header_row: int) -> Iterator
     for _ in range(header_row - 1):
         next(titles)
     table = lines.read()
-    # A space after a separator is text, unless the header has them too, as in a table that was typed.
+    # A space after a separator is text, unless the header has them too, as in a hand-typed table.
     is_spaced = f"{separator} " in re.sub('"[^"]*"', '""', re.split("[\r\n]", table, maxsplit=1)[0])
     is_plain = separator == "\t" and '"' in table and _quotes_are_text(name, table)
     reader = csv.reader(
@@ -61,12 +62,12 @@ def rows_from(name: str, text: str, separator: str, header_row: int) -> Iterator
         delimiter=separator,
         skipinitialspace=is_spaced,
         quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
-        strict=True,  # or a quote left open would swallow the rows after it
+        strict=True,  # otherwise an unclosed quote would swallow the rows after it
     )
     number, start = header_row - 1, 0
     try:
         for number, cells in enumerate(reader, header_row):
-            if is_spaced and cells and (indent := _INDENT.match(table, start)):  # no separator comes before this space
+            if is_spaced and cells and (indent := _INDENT.match(table, start)):  # keep the first cell's own indentation
                 cells[0] = indent[0] + cells[0]
             start = lines.tell()
             yield number, cells

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and a line now and then in a job's log."""
+"""Progress on standard error: a live bar on a terminal, and a periodic line in a job's log."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ class Progress:
     def advance(self, amount: float) -> None:
         self.completed += amount
         now = time.monotonic()
-        # Rates count from the first advance, which leaves out compiling.
+        # The speed is measured from the first advance, which excludes compilation.
         self._first = self._first or (now, self.completed)
         if not self.live and now - self._logged > _LOG_SECONDS:
             self._logged = now
@@ -37,9 +37,8 @@ class Progress:
         return (self.completed - completed) / max(1e-9, time.monotonic() - since)
 
     def __str__(self) -> str:
-        parts = [
-            format_count(self.completed) + (f"/{format_count(self.total)}" if self.total else "") + f" {self.unit}"
-        ]
+        out_of = f"/{format_count(self.total)}" if self.total else ""
+        parts = [f"{format_count(self.completed)}{out_of} {self.unit}"]
         if rate := self.rate:
             parts.append(f"{format_count(rate)} {self.unit}/s")
             if self._peak_rate:
@@ -53,7 +52,7 @@ class Progress:
 def progress_bar(
     title: str, total: float | None, unit: str, completed: float = 0, peak_rate: float | None = None
 ) -> Iterator[Progress]:
-    """`peak_rate` is the rate that would be an MFU of 100%."""
+    """`peak_rate` is the speed, in units per second, at an MFU of 100%."""
     from rich.live import Live
     from rich.progress_bar import ProgressBar
     from rich.table import Table

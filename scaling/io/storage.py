@@ -1,4 +1,4 @@
-"""Files on a local disk or in a bucket. No other module knows which of the two a path names."""
+"""File operations for a local disk or a cloud bucket. Callers that must treat the two differently ask `is_local`."""
 
 import contextlib
 import glob
@@ -93,26 +93,28 @@ def files_under(path: PathLike, _within: Sequence[str] = ()) -> dict[str, int]:
             sizes[relative] = info["size"]
         elif not os.path.isdir(entry):
             sizes[relative] = os.path.getsize(entry) if os.path.exists(entry) else 0
-        elif not any(is_inside(walked, os.path.realpath(entry)) for walked in (*within, parent(entry))):  # or it loops
+        elif not any(
+            is_inside(walked, os.path.realpath(entry)) for walked in (*within, parent(entry))
+        ):  # avoids a cycle
             sizes |= {join(relative, inner): size for inner, size in files_under(entry, within).items()}
     return dict(sorted(sizes.items()))
 
 
 def is_inside(path: str, folder: str) -> bool:
-    """Whether the path is the folder or lies below it, through whatever links."""
+    """Whether the path is the folder or is inside it, after resolving symbolic links."""
     path, folder = (os.path.realpath(name) if is_local(name) else name for name in (path, folder))
     return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 def size(path: PathLike) -> int:
     system, name = _locate(path)
-    if is_local(path) and not os.path.isfile(name):  # opening a pipe would wait for ever
+    if is_local(path) and not os.path.isfile(name):  # opening a pipe would block forever
         raise InputError(f"cannot read {os.fspath(path)}: it is a broken link, a pipe or a device, and not a file")
     return system.size(name)
 
 
 def stamp(path: PathLike) -> str:
-    """Changes whenever the file's content may have, and costs no read."""
+    """A value that changes whenever the file's content may have changed. It does not read the file."""
     system, name = _locate(path)
     if not is_local(path):
         return system.ukey(name)
@@ -121,7 +123,7 @@ def stamp(path: PathLike) -> str:
 
 
 def matching(pattern: PathLike) -> list[str]:
-    """The files that match. A folder that exists is taken as it is spelt, brackets and all."""
+    """The files that match a glob. The name of an existing folder is taken literally, even if it has brackets."""
     system, name = _locate(pattern)
     folder = parent(name)
     while glob.has_magic(folder) and not system.isdir(folder):
@@ -132,21 +134,23 @@ def matching(pattern: PathLike) -> list[str]:
 
 
 def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
-    """Opens for reading. `compression="infer"` unpacks by the name's ending, in any letter case."""
     system, name = _locate(path)
-    if compression == "infer":
-        compression = fsspec.utils.infer_compression(name)
     try:
         return system.open(name, "rb", compression=compression)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"cannot read {os.fspath(path)}: {error.strerror or 'no such file'}") from error
 
 
-def unpacking_errors() -> tuple[type[Exception], ...]:
-    """What reading a damaged compressed file may raise."""
+@contextlib.contextmanager
+def open_decompressed(path: str) -> Iterator[IO[bytes]]:
+    """Opens a file of the user's, and decompresses it if its extension, in any letter case, calls for that."""
     from backports.zstd import ZstdError
 
-    return OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError, zipfile.BadZipFile
+    try:
+        with open_file(path, fsspec.utils.infer_compression(path)) as file:
+            yield file
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {path}: it is damaged or cut short ({error}). Replace or remove it") from error
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -164,9 +168,9 @@ def sha256(path: PathLike) -> str:
 
 
 def map_bytes(path: PathLike, digest: str) -> memoryview | None:
-    """Random access to a file that never changes.
+    """Memory-maps a file that never changes.
 
-    One in a bucket is copied into the local cache first. If its SHA-256 is not `digest`, this gives None.
+    A file in a bucket is copied to the local cache first, and the result is None if its SHA-256 is not `digest`.
     """
     name = absolute(path) if is_local(path) else os.path.join(cache_folder(), "staged", digest)
     if not is_local(path) and not (exists(name) and sha256(name) == digest):
@@ -179,7 +183,7 @@ def map_bytes(path: PathLike, digest: str) -> memoryview | None:
 
 
 def read_ranges(paths: Sequence[str], starts: Sequence[int], length: int) -> list[bytes]:
-    """Stretches of files in one place. A bucket is asked for all of them at once."""
+    """Reads byte ranges of files on one file system. A bucket gets all the requests concurrently."""
     system, _ = _locate(paths[0])
     ends = [start + length for start in starts]
     parts = system.cat_ranges(list(paths), list(starts), ends, on_error="return")
@@ -196,7 +200,7 @@ def read_json(path: PathLike, remedy: str = _RESTORE) -> Any:
 
 
 def read_versioned(path: PathLike, version: int, keys: Sequence[str] = (), remedy: str = _RESTORE) -> dict[str, Any]:
-    """Reads a JSON record of ours, and refuses one of another format or without these `keys`."""
+    """Reads a JSON record of ours, and refuses it if it has another format version or lacks one of `keys`."""
     record = read_json(path, remedy)
     if not isinstance(record, dict) or "version" not in record:
         raise Damaged(f"{os.fspath(path)} was not written by scaling. {remedy}")
@@ -208,7 +212,7 @@ def read_versioned(path: PathLike, version: int, keys: Sequence[str] = (), remed
 
 
 @contextlib.contextmanager
-def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
+def _temporary_file(name: str, data: bytes | bytearray) -> Iterator[str]:
     folder = os.path.dirname(name)
     partial = os.path.join(folder, _PARTIAL + uuid.uuid4().hex)
     try:
@@ -220,7 +224,7 @@ def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
             file.flush()
             os.fsync(file.fileno())
         yield partial
-    except OSError as error:  # it names the partial file, or none
+    except OSError as error:  # name the target, not the temporary file
         raise type(error)(error.errno, error.strerror, name) if error.errno else error from None
     finally:
         with contextlib.suppress(OSError):
@@ -229,7 +233,7 @@ def _staged(name: str, data: bytes | bytearray) -> Iterator[str]:
 
 @contextlib.contextmanager
 def guarded(check: Callable[[], None]) -> Iterator[None]:
-    """Within this, `write_bytes` calls `check`, which may raise, at the last moment before it replaces a file."""
+    """In this context, `write_bytes` calls `check` just before it replaces a file, and stops if that raises."""
     before = _guard.set(check)
     try:
         yield
@@ -238,13 +242,13 @@ def guarded(check: Callable[[], None]) -> Iterator[None]:
 
 
 def write_bytes(path: PathLike, data: bytes | bytearray) -> None:
-    """Writes the file whole or not at all, making its folders."""
+    """Writes the file atomically, and creates its folders if needed."""
     system, name = _locate(path)
     if not is_local(path):
         _guard.get()()
         system.pipe_file(name, bytes(data))
         return
-    with _staged(name, data) as partial:
+    with _temporary_file(name, data) as partial:
         _guard.get()()
         os.replace(partial, name)
 
@@ -258,11 +262,11 @@ def write_json(path: PathLike, value: Any) -> None:
 
 
 def create(path: PathLike, data: bytes) -> bool:
-    """Writes the file only if it is absent. Of several callers at once, exactly one gets True."""
+    """Writes the file only if it is absent. If several callers race, exactly one gets True."""
     system, name = _locate(path)
     try:
         if is_local(path):
-            with _staged(name, data) as partial:
+            with _temporary_file(name, data) as partial:
                 os.link(partial, name)
         else:
             system.pipe_file(name, data, mode="create")
@@ -288,18 +292,18 @@ def move(source: str, target: str) -> None:
     names = [f"/{name}" for name in files_under(source)] if is_folder(source) else [""]
     for name in names:
         system.cp_file(old + name, new + name)
-    # Deepest first, so that the records at the top still describe whatever a kill leaves.
+    # Deepest first, so that after a crash the top-level records still describe what is left.
     for name in sorted(names, key=lambda name: -name.count("/")):
         system.rm_file(old + name)
 
 
 def cache_folder() -> str:
-    """A local folder of the user's own, for what can be made or fetched again."""
+    """The user's local cache, for files that can be recomputed or downloaded again."""
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scaling")
 
 
 def remembered(key: Any, compute: Callable[[], T]) -> T:
-    """A JSON value that is slow to compute, and is the same for the same `key`. It is kept in the cache if possible."""
+    """Memoizes a JSON value on disk. `compute` is called only if the cache holds nothing for `key`."""
     path = join(cache_folder(), "notes", hashlib.sha256(json.dumps(key).encode()).hexdigest())
     with contextlib.suppress(InputError, OSError):
         return read_json(path)

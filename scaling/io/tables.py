@@ -1,4 +1,4 @@
-"""Tables as people save them: CSV, TSV, JSON Lines, Parquet and xlsx."""
+"""Reads users' tables: CSV, TSV, JSON Lines, Parquet and xlsx."""
 
 import io
 import itertools
@@ -19,12 +19,12 @@ from scaling.errors import InputError
 from scaling.io import delimited, storage
 from scaling.io.numbers import fold, parse_number
 
-MAX_BYTES = 256 * 2**20  # unpacked
+MAX_BYTES = 256 * 2**20  # after decompression
 MAX_ROWS = 500_000
-SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}  # as the first cell of a row
+SUMMARIES = {"total", "totals", "sum", "average", "mean", "median"}  # a row that starts so is not data
 _HEADER_WITHIN = 30  # rows
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "–", "—"}
-# A number under each decimal mark. The other mark may group thousands.
+# The pattern of a number for each decimal mark. The other mark may separate thousands.
 _NUMBER = {
     mark: re.compile(rf"[-+]?([1-9]\d{{0,2}}([{other} '_]\d{{3}})+|\d*)([{mark}]\d*)?(e[-+]?\d+)? ?[kmbgt%]?")
     for mark, other in (".,", ",.")
@@ -47,7 +47,7 @@ class Table:
         return InputError(f"{self.name}, row {row}, column {column!r}: {problem}")
 
     def numbers(self, column: str, rows: pd.Index | None = None) -> pd.Series:
-        """The column as floats, with NaN where a value is missing. Anything else that is no number is refused."""
+        """The column as floats, with NaN where a value is missing. Any other non-numeric cell is an error."""
         cells = self.cells[column] if rows is None else self.cells.loc[rows, column]
         readings = {row: _readings(cell) for row, cell in cells.items()}
         marks = {".", ","}
@@ -57,9 +57,9 @@ class Table:
             marks &= reading.keys()
             if not marks:
                 raise self.error(row, column, f"{cells[row]!r} has another decimal mark than the rows above it")
-        unclear = [row for row, reading in readings.items() if len(marks) == 2 and _is_unclear(reading)]
-        for row in unclear:
-            # 3.512 has a decimal point unless the table says otherwise; 3,512 needs the table to say so.
+        ambiguous = [row for row, reading in readings.items() if len(marks) == 2 and _is_ambiguous(reading)]
+        for row in ambiguous:
+            # 3.512 is a decimal unless other cells use decimal commas. 3,512 is a decimal only if other cells do.
             marks &= {"," if "," in cells[row] else "."}
             if not marks or marks != (self._decimal_marks or {"."}):
                 meanings = " or ".join(f"{value:g}" for value in readings[row].values())
@@ -69,13 +69,13 @@ class Table:
         return pd.Series([reading[mark] for reading in readings.values()], index=cells.index, dtype=float)
 
     def labels(self, column: str, rows: pd.Index | None = None) -> pd.Series:
-        """The column as text, none missing. Labels that differ in case, a final stop, or as 1 and 1.0 do, are one."""
+        """The column as text. Labels are merged if they differ only in case, a final full stop, or as 1 and 1.0."""
         spellings: dict[str, str] = {}
         labels = {}
         for row, cell in (self.cells[column] if rows is None else self.cells.loc[rows, column]).items():
             if cell is None:
                 raise self.error(row, column, "the value is missing")
-            text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # the apostrophe is csv_bytes's
+            text = re.sub(r"^(\d+)\.0$|^'(?=[-=+@])", r"\1", str(cell).strip())  # csv_bytes adds that apostrophe
             labels[row] = spellings.setdefault(fold(text).rstrip(".\0"), text)
         return pd.Series(labels, dtype=object)
 
@@ -86,7 +86,7 @@ class Table:
             reading = _readings(cell)
             if len(reading) == 1:
                 marks |= reading.keys()
-            elif self.separator == ";" and _is_unclear(reading) and "," in cell:
+            elif self.separator == ";" and _is_ambiguous(reading) and "," in cell:
                 marks.add(",")
         return marks
 
@@ -108,12 +108,12 @@ def _readings(cell: object) -> dict[str, float]:
     return dict.fromkeys(".,", readings["."]) if stored_as_number else readings
 
 
-def _is_unclear(reading: dict[str, float]) -> bool:
+def _is_ambiguous(reading: dict[str, float]) -> bool:
     return len(reading) == 2 and abs(reading["."] - reading[","]) > 0
 
 
 def read_table(source: storage.PathLike | pd.DataFrame, is_column: Callable[[str], bool]) -> Table:
-    """Reads a file, by its ending, or a DataFrame. The header is the row with the most names that `is_column` knows."""
+    """Reads a DataFrame, or a file by its extension. The header is the row where most names pass `is_column`."""
     if isinstance(source, pd.DataFrame):
         return _from_frame("the table", source)
     name = os.fspath(source)
@@ -125,7 +125,7 @@ def read_table(source: storage.PathLike | pd.DataFrame, is_column: Callable[[str
         if {"xlsx", "xlsm"} & set(endings[-2:]):
             return _from_workbook(name, data, is_column)
         if {"xls", "ods", "numbers"} & set(endings[-1:]):
-            raise InputError(f"{name}: this format is not read; save it as xlsx or CSV")
+            raise InputError(f"{name}: this format is not supported; save it as xlsx or CSV")
         text = decoded(name, data)
         if {"jsonl", "ndjson", "json"} & set(endings[-2:]):
             return _from_json_lines(name, text)
@@ -137,13 +137,8 @@ def read_table(source: storage.PathLike | pd.DataFrame, is_column: Callable[[str
 
 
 def read_whole(name: str) -> bytes:
-    try:
-        with storage.open_file(name, compression="infer") as file:
-            data = file.read(MAX_BYTES + 1)
-    except storage.unpacking_errors() as error:
-        raise InputError(
-            f"cannot read {name}, which is damaged or cut short ({error}). Fetch or save it again"
-        ) from error
+    with storage.open_decompressed(name) as file:
+        data = file.read(MAX_BYTES + 1)
     _check_size(name, len(data))
     return data
 
@@ -202,7 +197,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _find_header(rows: Iterable[Row], is_column: Callable[[str], bool]) -> tuple[tuple[int, int], int]:
-    """How good the best header is (names known, then width if none is), and its row's number."""
+    """The best header's score and row number. Rows rank by recognized names or, if they have none, by width."""
 
     def score(row: Row) -> tuple[int, int]:
         names = [str(cell) for cell in row[1] if fold(cell)]

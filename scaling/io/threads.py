@@ -1,4 +1,4 @@
-"""Work that runs ahead of its reader."""
+"""Prefetching in background threads."""
 
 import collections
 from collections.abc import Callable, Generator, Iterable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def map_ahead(function: Callable[[S], T], items: Iterable[S], ahead: int, threads: int = 1) -> Generator[T, None, None]:
-    """As `map`, with up to `ahead` later results in the making. Those that have not begun are dropped on closing."""
+    """Like `map`, but prefetches up to `ahead` results. Closing it cancels the calls that have not started."""
     pool, queue = ThreadPoolExecutor(threads), collections.deque[Future[T]]()
     try:
         for item in items:

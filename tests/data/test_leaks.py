@@ -174,7 +174,7 @@ def test_the_held_out_text_does_not_depend_on_the_tokenizer(tmp_path, monkeypatc
 def test_validation_sets_past_the_limit_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(held_out, "MAX_VALIDATION_BYTES", 100)
     write_jsonl(tmp_path / "a.jsonl", prose(9))
-    with pytest.raises(InputError, match="name a part"):
+    with pytest.raises(InputError, match="use a subset"):
         build(tmp_path, sources="stdlib", validation={"a": "a.jsonl"})
 
 
@@ -199,7 +199,7 @@ def test_a_weighted_source_inside_another_keeps_its_files(tmp_path):
     write_jsonl(tmp_path / "all/upper/b.jsonl", [text.upper() for text in prose(40, seed=1)])
     store = build(tmp_path, sources=[{"path": "all", "weight": 1}, {"path": "all/upper", "weight": 3}])
     assert [{text.isupper() for text in texts_of(store, pool)} for pool in store.train] == [{False}, {True}]
-    with pytest.raises(InputError, match="only text that another source has"):
+    with pytest.raises(InputError, match="all of its files are in another source"):
         build(tmp_path, "other", sources=[{"path": "all/upper", "weight": 1}, {"path": "all/*/b.jsonl", "weight": 1}])
 
 

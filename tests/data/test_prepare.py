@@ -97,7 +97,7 @@ def test_imported_tokens_stay_as_they_are(tmp_path, name):
     assert sorted(token_lists(store, store.train[0] + store.validation["held_out"])) == sorted(documents)
     for content, dtype in ((flat, "uint32"), (flat.astype("<u4"), "uint16"), (flat, None)):
         content.tofile(tmp_path / "wrong.bin")
-        with pytest.raises(InputError, match=r"not tokens of a vocabulary of 300|how wide"):
+        with pytest.raises(InputError, match=r"not tokens of a vocabulary of 300|its integer type"):
             build(tmp_path, "other", sources=[{"path": "wrong.bin", "dtype": dtype}], tokenizer=given)
 
 

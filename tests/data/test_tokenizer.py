@@ -36,7 +36,7 @@ def test_a_long_text_gets_sentencepieces_own_tokens(options):
     settings = {"model_type": "bpe", "vocab_size": 900, "byte_fallback": True, "minloglevel": 2} | plain | options
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts[:50]), model_writer=model, **settings)
     ours = SentencePiece(model.getvalue())
-    assert ours._words_stand_alone == (not options)
+    assert ours._pieces_stay_within_words == (not options)
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(texts)
     assert [list(tokens) for tokens in ours.encode(texts)] == expected
 
@@ -54,7 +54,7 @@ def test_a_saved_tokenizer_is_the_same(tokenizer, tmp_path):
     assert load_tokenizer(str(tmp_path)).digest == tokenizer.digest
 
 
-@pytest.mark.parametrize(("vocab", "message"), [(100, "at least 266"), (50_000, r"has text for \d+ at most")])
+@pytest.mark.parametrize(("vocab", "message"), [(100, "at least 266"), (50_000, r"has enough text for \d+ at most")])
 def test_an_impossible_vocabulary_is_refused(vocab, message):
     with pytest.raises(InputError, match=message):
         train_tokenizer(prose(5), vocab)
