@@ -15,7 +15,7 @@ _VALIDATION_SHARE = 0.2
 
 
 def item_tokens(context: int, shots: int) -> int:
-    """The length at which an item and its shots, each with a line end, fit the context with a token to spare."""
+    """The length at which an item and its shots, each followed by a newline, fit the context with a spare token."""
     tokens = min(_MOST_TOKENS, context // (shots + 1) - 2)
     if tokens < _FEWEST_TOKENS:
         raise InputError(
@@ -26,14 +26,14 @@ def item_tokens(context: int, shots: int) -> int:
 
 
 def _pieces(store: TokenStore, held_out: str, tokens: int) -> Iterator[tuple[str, str]]:
-    """Passages and what follows them, none overlapping. They are cut between tokens, a third before their end."""
+    """Non-overlapping (passage, continuation) pairs. The continuation is the last third of each pair's tokens."""
     split = tokens - tokens // 3
     for shard in store.validation[held_out]:
         text = store.read([(shard, 0)], min(shard.tokens, 2 * _MOST_ITEMS * tokens))[0]
         for piece in text[: len(text) // tokens * tokens].reshape(-1, tokens):
             if store.separator not in piece:
                 passage, ending = (store.tokenizer.decode(part.tolist()) for part in np.split(piece, [split]))
-                if passage.strip() and ending.strip() and "\ufffd" not in passage + ending:  # half a character
+                if passage.strip() and ending.strip() and "\ufffd" not in passage + ending:  # part of a character
                     yield passage, ending
 
 
@@ -42,14 +42,14 @@ def continuation_files(store: TokenStore, held_out: str, tokens: int) -> dict[st
     pieces = list(itertools.islice(_pieces(store, held_out, tokens - 1), _MOST_ITEMS))
     if len(pieces) < 50:
         raise InputError(f"the held-out text gives only {len(pieces)} items of the task `continuation`, which needs 50")
-    chance, edge, files = random.Random(0), round(len(pieces) * _VALIDATION_SHARE), {}
+    rng, edge, files = random.Random(0), round(len(pieces) * _VALIDATION_SHARE), {}
     for split, part in (("validation", pieces[:edge]), ("train", pieces[edge:])):
-        chance.shuffle(part)
+        rng.shuffle(part)
         rows = []
-        # Each ending is once right and once wrong, so how likely it is by itself tells nothing.
+        # Each ending is correct once and wrong once, so its unconditional probability does not help.
         for (passage, right), (_, wrong) in itertools.pairwise([*part, part[0]]):
             if right.strip() != wrong.strip():
-                label = chance.randrange(2)
+                label = rng.randrange(2)
                 first, second = (wrong, right) if label else (right, wrong)
                 rows.append(json.dumps({"passage": passage, "first": first, "second": second, "label": label}) + "\n")
         files[f"{split}.jsonl"] = "".join(rows).encode()

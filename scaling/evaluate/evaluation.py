@@ -1,4 +1,4 @@
-"""One task on any model: its items are scored in blocks, and each block is saved, so that a rerun resumes."""
+"""Evaluates models on one task. Items are scored and saved in blocks, so that an interrupted evaluation resumes."""
 
 import functools
 import itertools
@@ -45,7 +45,7 @@ def _resume(
             except ValueError:
                 saved = []
             if not saved or not all(isinstance(record, dict) and "row" in record for record in saved):
-                raise Damaged(f"{path} is damaged. Remove it, and its items are scored again.")
+                raise Damaged(f"{path} is damaged. Remove it to have its items scored again.")
             records += saved
         return records
 
@@ -101,7 +101,7 @@ def _answer(
 
 
 def _windows(model: LanguageModel, documents: Sequence[ScoredText], stride: int) -> list[tuple[Record, Span]]:
-    """Each window has the share of its document's bytes and words that it has of the tokens."""
+    """Splits documents into sliding windows, and assigns bytes and words to each in proportion to its tokens."""
     found = []
     spans = model.vocabulary.documents([document.text for document in documents])
     for number, (document, span) in enumerate(zip(documents, spans, strict=True)):
@@ -116,7 +116,7 @@ def _windows(model: LanguageModel, documents: Sequence[ScoredText], stride: int)
 
 
 class Evaluation:
-    """Reads and checks all of the task's data when it is made, so that no fault waits for a model's hour of work."""
+    """The constructor reads and checks all of the task's data, so that errors appear before any model is run."""
 
     def __init__(self, task: Task, protocol: Protocol, data: str | None = None) -> None:
         changes = {"split": protocol.split, "description": protocol.description}
@@ -142,17 +142,18 @@ class Evaluation:
         self.items, pool, self.shots_from = items[: protocol.limit], items, task.split
         if any(self.shots) and task.shots_from != task.split:
             if dataset.has(task.shots_from):
-                bare = task.model_copy(update={"description": ""})  # a shot shows none, and need not have its fields
+                bare = task.model_copy(update={"description": ""})  # shots need not have the description's fields
                 pool, self.shots_from = [to_item(bare, row) for row in dataset.rows(task.shots_from)], task.shots_from
             else:
-                log.info("%s has no %s split, so each item's shots are other items.", dataset.place, task.shots_from)
-        # lm-evaluation-harness draws a spare shot unless it scores a test split. Doing the same gives its very prompts.
+                log.info("%s has no %s split, so shots are drawn from the other items.", dataset.place, task.shots_from)
+        # lm-evaluation-harness draws one extra shot unless it scores a test split. We do too, to get the same prompts.
         spare = task.split != "test"
         self.drawn = {
             (count, seed): list(draw_shots(self.items, pool, count, seed, protocol.fixed_shots, spare))
             for count in self.shots
             for seed in self._seeds(count)
         }
+        self._unknown_counts: dict[tuple, int] = {}  # for each tokenizer and context length that has passed `check`
 
     def _seeds(self, shots: int) -> list[int]:
         return list(dict.fromkeys(self.protocol.seeds))[: None if shots else 1]
@@ -163,8 +164,8 @@ class Evaluation:
             raise InputError(f"a stride of {stride} would skip tokens: the model's context is {context}")
         return stride if self.task.text else None
 
-    def _unknown(self, model: LanguageModel) -> int:
-        """How many items have the unknown token scored. A model predicts it easily, whatever it stands for."""
+    def _count_unknown(self, model: LanguageModel) -> int:
+        """Counts the items whose scored text has the unknown token, which is easy to predict whatever it stands for."""
         if (unknown := model.tokenizer.unknown) is None:
             return 0
         texts = [document.text for document in self.documents] or [" ".join(item.answers) for item in self.items]
@@ -179,27 +180,27 @@ class Evaluation:
     def _check_reachable(self, model: LanguageModel, reachable: Iterable[bool]) -> None:
         if "exact_match" in self.task.measured and not any(reachable):
             raise InputError(
-                f"{model.stored.name} can generate none of the right answers of {self.task.name}, such as "
+                f"{model.stored.name} can generate none of the correct answers of {self.task.name}, such as "
                 f"{self.items[0].answers[0]!r:.60}. They must fit in `max_tokens` ({self.task.max_tokens}) and, after "
                 f"their prompt, in its context ({model.config.context}). If its tokenizer changes their case or "
                 "spacing, set `ignore_case` or `ignore`"
             )
 
-    def check(self, model: LanguageModel) -> None:
-        """Refuses what this model cannot be scored on, without reading its weights."""
-        self._stride(model)
-        self._unknown(model)
-        self._check_reachable(
-            model, (is_reachable(self.task, x, model.vocabulary, model.config.context) for x in self.items)
-        )
+    def check(self, model: LanguageModel) -> int:
+        """Refuses a model that cannot be scored, without reading its weights. Returns `Result.unknown`."""
+        tokenizer, context = model.tokenizer, model.config.context
+        key = tokenizer.digest, tokenizer.separator, tokenizer.special_as_text, context
+        if key not in self._unknown_counts:
+            self._stride(model)
+            unknown = self._count_unknown(model)
+            self._check_reachable(model, (is_reachable(self.task, x, model.vocabulary, context) for x in self.items))
+            self._unknown_counts[key] = unknown
+        return self._unknown_counts[key]
 
     @functools.cached_property
     def items_id(self) -> str:
-        """The same for the same questions and answers, in whatever file, order or rows."""
-        scored = [
-            *(text[1:] for text in self.documents),
-            *((x.prompts, x.answers, x.label, x.score) for x in self.items),
-        ]
+        """A hash of the questions and answers, independent of their file, order and row numbers."""
+        scored = [text[1:] for text in self.documents] or [(x.prompts, x.answers, x.label, x.score) for x in self.items]
         return digest_of(sorted(map(json.dumps, scored)))[:12]
 
     def _protocol_id(self, shots: int) -> str:
@@ -283,12 +284,12 @@ class Evaluation:
             saved=list(folders),
             ties=int(np.any(tied, 0).sum()),
             unreachable=int((~reachable).any(0).sum()),
-            unknown=self._unknown(model),
+            unknown=self.check(model),
             items_id=self.items_id,
             protocol_id=self._protocol_id(shots),
         )
 
     def run(self, model: LanguageModel, out: str) -> list[Result]:
-        """A result for each number of shots. Only what `out` does not hold yet is computed."""
+        """Returns a result for each number of shots. Items that are already saved in `out` are not scored again."""
         self.check(model)
         return [self._result(model, shots, out) for shots in self.shots]

@@ -1,4 +1,4 @@
-"""Our models in lm-evaluation-harness, which must be installed. This module takes the harness's own command line:
+"""Runs our models in lm-evaluation-harness, which must be installed. This module takes the harness's command line:
 
 python -m scaling.evaluate.harness --model scaling --model_args pretrained=MODEL --tasks NAME
 """
@@ -18,7 +18,7 @@ from scaling.io.settings import validate
 
 
 class Adapter:
-    """The harness's three kinds of request. Each request has its arguments in `args`."""
+    """Answers the harness's three kinds of request. Each request has its arguments in `args`."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Adapter:
         with progress_bar("Generating", len(requests), "prompts") as progress:
             for options, numbers in groups.items():
                 strategy = _strategy(json.loads(options))
-                # The harness keeps the end of a prompt, and room for the longest answer if there can be any.
+                # Like the harness, keep the end of a long prompt, and leave room for the longest answer if possible.
                 room = context - strategy.max_tokens if strategy.max_tokens < context else max(1, context // 2)
                 prompts = self.model.vocabulary.prompts([requests[number].args[0] for number in numbers])
                 written = self.model.continue_tokens([prompt[-room:] for prompt in prompts], strategy, progress.advance)
@@ -68,7 +68,7 @@ def _strategy(options: dict[str, Any]) -> Strategy:
 
 
 def register() -> type:
-    """Makes the harness know the model type `scaling`, and gives its class."""
+    """Registers the model type `scaling` with the harness, and returns its class."""
     try:
         from lm_eval.api.model import LM
         from lm_eval.api.registry import register_model

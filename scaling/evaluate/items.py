@@ -1,4 +1,4 @@
-"""Rows become items: a prompt with its answers, or a document."""
+"""Turns a task's rows into items (a prompt with its answers) or documents."""
 
 import contextlib
 import re
@@ -14,11 +14,11 @@ from scaling.io.numbers import fold
 
 class Item(NamedTuple):
     row: int
-    prompts: list[str]  # one for each answer; they differ only where the choice lies in the prompt
-    answers: list[str]  # the choices; or, without a label, the answers that count as right
+    prompts: list[str]  # one for each answer; they differ only if the prompt contains the choice
+    answers: list[str]  # the choices or, if there is no label, all the correct answers
     label: int | None
-    score: float | None = None  # in a task with `values`, where the label is the nearest choice
-    description: str | None = None  # the task's, filled in from this row, if it is a template
+    score: float | None = None  # the true value in a regression task, whose `label` is then the nearest choice
+    description: str | None = None  # the task's description for this row, if that is a template
 
     @property
     def solved(self) -> tuple[str, str]:
@@ -45,7 +45,7 @@ def _fill(sources: Iterable[str], row: Row) -> list[str]:
 
 
 def _as_name(text: str) -> str:
-    """In one spelling: a spreadsheet may have saved 1 as 1,0 or 1E+00."""
+    """Normalizes a label, since a spreadsheet may have saved 1 as 1,0 or 1E+00."""
     return re.sub(r"^(\d+)([.,]0+)?(e\+?0+)?$", r"\1", fold(text))
 
 
@@ -57,7 +57,7 @@ def _find_label(given: str, choices: Sequence[str], names: Sequence[str], where:
     if label in names:
         return names.index(label)
     readings = set()
-    # Where the data numbers its choices in its own way, no other number may pass for a label.
+    # If `labels` numbers the choices in its own way, no other number is a valid label.
     if not (label.isdecimal() and any(name.isdecimal() for name in names)):
         spelt = [number for number, choice in enumerate(choices) if _as_name(choice) == label]
         readings = {*([number for number in spelt if choices[number] == given] or spelt)[:1]}
@@ -65,15 +65,13 @@ def _find_label(given: str, choices: Sequence[str], names: Sequence[str], where:
     if len(readings) > 1:
         raise InputError(f"{where}: the label {given!r} could be a choice's text or its number; list the `labels`")
     if not readings:
-        allowed = (
-            ", ".join(names) if names else f"a number from 0 to {len(choices) - 1}, or one of {list(choices)!r:.200}"
-        )
+        allowed = ", ".join(names) or f"a number from 0 to {len(choices) - 1}, or one of {list(choices)!r:.200}"
         raise InputError(f"{where}: the label {given!r:.60} is outside the choices ({allowed})")
     return readings.pop()
 
 
 def _find_score(given: str, values: Sequence[float], where: str) -> float:
-    """A comma is a decimal mark, or groups thousands: whichever gives a score on the task's scale."""
+    """Reads a comma as a decimal mark or a thousands separator, whichever gives a value on the task's scale."""
     text, readings = fold(given).replace("−", "-"), set()
     for comma in (".", "") if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) else (".",):
         with contextlib.suppress(ValueError):
@@ -106,10 +104,8 @@ def to_item(task: Task, row: Row, labelled: bool = True) -> Item:
     elif labelled and task.label:
         label = _find_label(Template.of(task.label).text(row.fields, where), choices, _fill(task.labels, row), where)
     if choices and task.target:
-        each = [row.fields | {"choice": choice} for choice in choices]
-        prompts, answers = (
-            [form.text(fields, where) for fields in each] for form in (prompt, Template.of(task.target[0]))
-        )
+        each, target = [row.fields | {"choice": choice} for choice in choices], Template.of(task.target[0])
+        prompts, answers = ([template.text(fields, where) for fields in each] for template in (prompt, target))
     else:
         answers = choices or _fill(task.target, row)
         prompts = [prompt.text(row.fields, where)] * len(answers)

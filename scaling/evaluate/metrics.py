@@ -11,7 +11,7 @@ import numpy as np
 
 Record = dict[str, Any]
 Counts = Sequence[float] | np.ndarray
-_TIE = 1e-6  # of a log-probability, which is about what float32 keeps
+_TIE = 1e-6  # log-probabilities tie within this relative difference, which is about float32's precision
 _HAN_AND_KANA = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces
 
 
@@ -24,23 +24,23 @@ class Metric(NamedTuple):
     guessing: Callable[[Record], Counts]  # their expected values, if all choices or all tokens are equally likely
     value: Callable[[np.ndarray], float] = _ratio
     generates: bool = False
-    always: bool = False  # a continuous companion, reported whether it is listed or not
+    always: bool = False  # reported even if the task does not list it
 
 
 def _perplexity(sums: np.ndarray) -> float:
     return math.exp(min(700, -_ratio(sums)))
 
 
-def _right(record: Record) -> int:
-    """The labelled choice, or the likeliest of several right answers."""
+def _correct_index(record: Record) -> int:
+    """The labelled choice, or the most likely of several correct answers."""
     return int(np.argmax(record["logprobs"])) if record["label"] is None else record["label"]
 
 
-def _uniform(record: Record) -> float:
+def _uniform_logprob(record: Record) -> float:
     return -record["tokens"][record["label"] or 0] * math.log(record["vocab"])
 
 
-def _one_in(record: Record) -> Counts:
+def _random_choice(record: Record) -> Counts:
     return 1 / len(record["answers"]), 1
 
 
@@ -49,7 +49,7 @@ def _never(record: Record) -> Counts:
 
 
 def winners(scores: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Each choice's share of first place. Those that tie, to within rounding, share it, whatever their order."""
+    """Each choice's share of first place. Choices that tie to within rounding share it equally."""
     best = np.asarray(scores) >= (top := max(scores)) - _TIE * abs(top)
     return best / best.sum()
 
@@ -66,7 +66,7 @@ def _confusion(record: Record, guessing: bool = False) -> np.ndarray:
 
 
 def _f1(confusion: np.ndarray) -> float:
-    """Of the second of two classes; of more, the mean over all."""
+    """With two classes, the F1 of the second. With more, the macro average."""
     scores = 2 * np.diag(confusion) / np.maximum(1e-9, confusion.sum(0) + confusion.sum(1))
     return scores[1] if len(scores) == 2 else scores.mean()
 
@@ -107,13 +107,11 @@ def _rouge(kind: str) -> Metric:
     return Metric(counts, _never, generates=True)
 
 
-def _of_text(unit: str, value: Callable[[np.ndarray], float], always: bool = False) -> Metric:
-    return Metric(
-        lambda r: (r["logprob"], r[unit]),
-        lambda r: (-r["tokens"] * math.log(r["vocab"]), r[unit]),
-        value,
-        always=always,
-    )
+def _text_metric(unit: str, value: Callable[[np.ndarray], float], always: bool = False) -> Metric:
+    def guessing(record: Record) -> Counts:
+        return -record["tokens"] * math.log(record["vocab"]), record[unit]
+
+    return Metric(lambda record: (record["logprob"], record[unit]), guessing, value, always=always)
 
 
 def _choice_probability(record: Record) -> Counts:
@@ -137,22 +135,22 @@ def _pearson(sums: np.ndarray) -> float:
     return (xy - x * y) / math.sqrt((xx - x * x) * (yy - y * y))
 
 
-_LOGPROB = Metric(lambda r: (r["logprobs"][_right(r)], 1), lambda r: (_uniform(r), 1), always=True)
+_LOGPROB = Metric(lambda r: (r["logprobs"][_correct_index(r)], 1), lambda r: (_uniform_logprob(r), 1), always=True)
 METRICS: dict[str, dict[str, Metric]] = {
     "choices": {
-        "acc": Metric(_accuracy, _one_in),
-        "acc_norm": Metric(functools.partial(_accuracy, by_length=True), _one_in),
+        "acc": Metric(_accuracy, _random_choice),
+        "acc_norm": Metric(functools.partial(_accuracy, by_length=True), _random_choice),
         "f1": Metric(_confusion, functools.partial(_confusion, guessing=True), _f1),
         "mcc": Metric(_confusion, functools.partial(_confusion, guessing=True), _matthews),
         "logprob": _LOGPROB,
-        "choice_prob": Metric(_choice_probability, _one_in, always=True),
+        "choice_prob": Metric(_choice_probability, _random_choice, always=True),
     },
     "values": {
         "pearson": Metric(lambda r: _moments(r["predicted"], r["score"]), lambda r: _moments(0, r["score"]), _pearson),
     },
     "target": {
         "exact_match": Metric(lambda r: (r["matches"], 1), _never, generates=True),
-        "acc": Metric(lambda r: (any(r["is_greedy"]), 1), lambda r: (math.exp(_uniform(r)), 1)),
+        "acc": Metric(lambda r: (any(r["is_greedy"]), 1), lambda r: (math.exp(_uniform_logprob(r)), 1)),
         "perplexity": Metric(_LOGPROB.counts, _LOGPROB.guessing, _perplexity),
         "bleu": Metric(_bleu_counts, lambda _: [0] * 10, _bleu, generates=True),
         "rouge1": _rouge("rouge1"),
@@ -161,11 +159,11 @@ METRICS: dict[str, dict[str, Metric]] = {
         "logprob": _LOGPROB,
     },
     "text": {
-        "perplexity": _of_text("tokens", _perplexity),
-        "word_perplexity": _of_text("words", _perplexity),
-        "byte_perplexity": _of_text("bytes", _perplexity),
-        "bits_per_byte": _of_text("bytes", lambda sums: -_ratio(sums) / math.log(2)),
-        "logprob": _of_text("tokens", _ratio, always=True),
+        "perplexity": _text_metric("tokens", _perplexity),
+        "word_perplexity": _text_metric("words", _perplexity),
+        "byte_perplexity": _text_metric("bytes", _perplexity),
+        "bits_per_byte": _text_metric("bytes", lambda sums: -_ratio(sums) / math.log(2)),
+        "logprob": _text_metric("tokens", _ratio, always=True),
     },
 }
 
@@ -177,8 +175,8 @@ class MetricValue(NamedTuple):
 
 
 def estimate(metric: Metric, by_seed: Sequence[Sequence[Record]]) -> MetricValue:
-    """The mean over the seeds. Its error adds the sampling of the items and the spread between the seeds."""
-    # The windows of a document are not independent, so whole documents are left out; of a lone one, its windows.
+    """The mean over the seeds. Its variance is the jackknife variance over items, plus that between the seeds."""
+    # A document's windows are not independent, so the jackknife leaves out whole documents, if there are several.
     documents = [record.get("document", number) for number, record in enumerate(by_seed[0])]
     units = np.unique(documents, return_inverse=True)[1] if len(set(documents)) > 1 else np.arange(len(documents))
     size, values, left_out = units.max() + 1, [], []

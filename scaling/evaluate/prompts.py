@@ -1,4 +1,4 @@
-"""Which shots an item gets, and how its prompt is made to fit a model's context."""
+"""Draws each item's few-shot examples (shots), and truncates its prompt to fit a model's context window."""
 
 import bisect
 import itertools
@@ -14,8 +14,8 @@ from scaling.inference.text import Vocabulary
 from scaling.io.numbers import fold
 
 
-def _gives_away(shot: Item, item: Item) -> bool:
-    """The same question, under whatever id, spacing or order of choices."""
+def _is_same_question(shot: Item, item: Item) -> bool:
+    """Whether the two ask the same question, ignoring their ids, whitespace and the order of their choices."""
 
     def plain(*texts: str) -> set[str]:
         return {"".join(fold(text).split()) for text in texts}
@@ -23,38 +23,35 @@ def _gives_away(shot: Item, item: Item) -> bool:
     if plain(*shot.prompts) != plain(*item.prompts):
         return False
     # Some tasks ask every question in the same words, and only their choices differ.
-    return (
-        item.label is None or plain(*shot.answers) == plain(*item.answers) or plain(*shot.solved) == plain(*item.solved)
-    )
+    same_choices = plain(*shot.answers) == plain(*item.answers)
+    return item.label is None or same_choices or plain(*shot.solved) == plain(*item.solved)
 
 
 def draw_shots(
     items: Sequence[Item], pool: Sequence[Item], count: int, seed: int, fixed: bool, spare: bool
 ) -> Iterator[list[Item]]:
-    """Each item's shots, which depend only on the items before it. `spare` draws one more than is used."""
+    """Yields each item's shots, which do not depend on later items. If `spare`, one more is drawn than is used."""
     stream, size = random.Random(seed), min(len(pool), count + spare)
     drawn = stream.sample(pool, size)
     for number, item in enumerate(items):
         if number and not fixed:
             drawn = stream.sample(pool, size)
-        shots = [shot for shot in drawn if not _gives_away(shot, item)][:count]
+        shots = [shot for shot in drawn if not _is_same_question(shot, item)][:count]
         if len(shots) < count:
             start = random.Random(f"{seed} {0 if fixed else number}").randrange(len(pool))
             others = (pool[(start + offset) % len(pool)] for offset in range(len(pool)))
-            usable = (shot for shot in others if shot not in drawn and not _gives_away(shot, item))
+            usable = (shot for shot in others if shot not in drawn and not _is_same_question(shot, item))
             shots += itertools.islice(usable, count - len(shots))
         if len(shots) < count:
-            raise InputError(
-                f"{count} shots are too many: the item in row {item.row} has only {len(shots)} to draw from"
-            )
+            raise InputError(f"{count} shots are too many: row {item.row} has only {len(shots)} examples to draw from")
         yield shots
 
 
 class Prompt(NamedTuple):
     texts: list[str]  # one for each answer
     spans: list[Span]
-    shots: int  # really used
-    cut: int  # tokens lost from the start, once no shot was left to drop
+    shots: int  # the number that fitted
+    cut: int  # tokens truncated from the start, after all shots were dropped
 
 
 def text_pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str, str]]:
@@ -69,7 +66,7 @@ def text_pairs(task: Task, item: Item, shots: Sequence[Item]) -> list[tuple[str,
 def fit_prompts(
     task: Task, items: Sequence[Item], shots: Sequence[Sequence[Item]], vocabulary: Vocabulary, context: int
 ) -> list[Prompt]:
-    """Drops the first shots, whole, until the longest answer fits; then the first tokens. All answers lose the same."""
+    """Drops whole shots from the start until the longest answer fits, and then tokens, equally for all answers."""
     to_write = min(task.max_tokens, context // 2) if task.generates else 0
 
     def excess(spans: Sequence[Span]) -> int:
@@ -82,12 +79,10 @@ def fit_prompts(
         if excess(spans) > 0 and given:
             dropped = bisect.bisect_left(range(len(given)), True, lo=1, key=lambda n: excess(without(n)) <= 0)
             spans, given = without(dropped), given[dropped:]
-        # If a token lies across the join of one choice, all are scored from there, so that their scores compare.
-        starts = (
-            [min(span.start for span in spans)] * len(spans)
-            if len(set(item.prompts)) == 1
-            else [span.start for span in spans]
-        )
+        starts = [span.start for span in spans]
+        if len(set(item.prompts)) == 1:
+            # If a token spans the prompt's end for one choice, score all choices from there, to keep them comparable.
+            starts = [min(starts)] * len(spans)
         # An answer that is too long by itself keeps half a context of its prompt, and is scored in windows.
         cut = max(0, min(excess(spans), min(starts) - max(1, context // 2)))
         spans = [Span(span.tokens[cut:], start - cut) for span, start in zip(spans, starts, strict=True)]

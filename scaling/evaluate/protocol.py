@@ -1,4 +1,4 @@
-"""How a task is put to a model, and the result. Neither needs JAX."""
+"""An evaluation's settings and its result. Neither needs JAX."""
 
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -8,14 +8,12 @@ import pydantic
 from scaling.config import Seed
 from scaling.io.settings import Count, OneOrMany, Settings, Whole
 
+_Shots = Annotated[Whole, pydantic.Field(le=10_000)]
+
 
 class Protocol(Settings):
-    """How a task is put to a model."""
-
-    shots: Annotated[
-        tuple[Annotated[Whole, pydantic.Field(le=10_000)], ...], OneOrMany, pydantic.Field(min_length=1)
-    ] = (0,)
-    seeds: Annotated[tuple[Seed, ...], OneOrMany, pydantic.Field(min_length=1)] = (1234,)  # lm-evaluation-harness's
+    shots: Annotated[tuple[_Shots, ...], OneOrMany, pydantic.Field(min_length=1)] = (0,)
+    seeds: Annotated[tuple[Seed, ...], OneOrMany, pydantic.Field(min_length=1)] = (1234,)  # as in lm-evaluation-harness
     fixed_shots: bool = False
     limit: Count | None = None  # the first items only
     stride: Count | None = None  # tokens scored in each window of a text; by default, the whole context
@@ -35,7 +33,7 @@ class Result:
     stderr: dict[str, float | None]
     chance: dict[str, float]
     items: int
-    shots_used: float  # the mean, after those that did not fit the context
+    shots_used: float  # the mean number that fitted the context
     shortened: int  # prompts that lost shots
     cut: int  # prompts that lost tokens too
     shots_from: str | None
@@ -44,12 +42,12 @@ class Result:
     stride: int | None
     dtype: str
     saved: list[str]  # for each seed, the folder with the items' prompts and results
-    ties: int = 0  # items whose likeliest choices the model scored alike
-    unreachable: int = 0  # items none of whose right answers this model could have generated
+    ties: int = 0  # items whose top choices have the same score
+    unreachable: int = 0  # items for which this model could not have generated any correct answer
     unknown: int = 0  # items whose answers or text hold the tokenizer's unknown token
-    # Scores compare only where these agree. Results from up to 0.3.0 have none.
+    # Scores are comparable only if these two agree. Results from releases up to 0.3.0 lack them.
     items_id: str | None = None  # a digest of the items
-    protocol_id: str | None = None  # of how they were put: the shots drawn, the description, the fine-tune's settings
+    protocol_id: str | None = None  # a digest of the shots drawn, the description and any fine-tuning settings
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

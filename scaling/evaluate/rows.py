@@ -20,7 +20,7 @@ _PLAIN_TEXT = re.compile(r"\.(txt|text|md|raw)(\.(gz|xz|zst|bz2))?$", re.IGNOREC
 class Row(NamedTuple):
     origin: str
     number: int  # as an editor shows it
-    fields: dict[str, Any]  # by `field_name`, without the empty ones
+    fields: dict[str, Any]  # keyed by `field_name`. Empty cells are left out
 
     @property
     def where(self) -> str:
@@ -60,7 +60,7 @@ class Dataset:
 
     @classmethod
     def find(cls, task: Task, data: str | None) -> "Dataset":
-        """`data` overrides the task's own: its folder, its one file, or a folder with a folder for each task."""
+        """`data` overrides the task's own. It is one file, a folder of splits, or a folder of such folders."""
         if not (place := data or task.data.path):
             if not task.data.tfds:
                 raise InputError(f"the task {task.name} needs --data: {task.data.origin or 'it names no data itself'}")
@@ -70,27 +70,23 @@ class Dataset:
         inner = [storage.join(place, name) for name in (task.name, task.data.folder) if name]
         if own := next(filter(storage.is_folder, inner), None):
             if files := cls(task, place, False)._files(task.split):
-                raise InputError(f"both {files[0]} and the folder {own} could be the data of {task.name}; name the one")
+                raise InputError(f"both {files[0]} and the folder {own} could be the data of {task.name}; name one")
             place = own
-        is_tfds = storage.is_folder(place) and "dataset_info.json" in storage.names_in(place)
-        return cls(
-            task, place, is_tfds and any(".array_record" in n or ".tfrecord" in n for n in storage.names_in(place))
-        )
+        names = storage.names_in(place) if storage.is_folder(place) else []
+        has_records = any(".array_record" in name or ".tfrecord" in name for name in names)
+        return cls(task, place, has_records and "dataset_info.json" in names)
 
     def _files(self, split: str) -> list[str]:
         if not storage.is_folder(self.place):
             return [self.place] if split == self.task.split else []
         pattern = re.compile(rf"{re.escape(split)}(-\d+-of-\d+(?:-[0-9a-f]+)?)?((\.\w+){{1,2}})", re.IGNORECASE)
         found = [match for name in storage.names_in(self.place) if (match := pattern.fullmatch(name))]
+        names = [match[0] for match in found]
         if len({(bool(match[1]), match[2]) for match in found}) > 1:
-            raise InputError(
-                f"{self.place}: {' and '.join(match[0] for match in found[:3])} each hold {split}; keep one"
-            )
-        for absent in missing_parts(self.place, [match[0] for match in found]):
-            raise InputError(
-                f"{self.place} lacks {absent}. Fetch the rest or, to score only this part, name it {split}"
-            )
-        return [storage.join(self.place, match[0]) for match in found]
+            raise InputError(f"{self.place}: {' and '.join(names[:3])} each hold {split}; keep one")
+        for absent in missing_parts(self.place, names):
+            raise InputError(f"{self.place} lacks {absent}. Fetch them, or rename one part to {split} to score only it")
+        return [storage.join(self.place, name) for name in names]
 
     def _builder(self) -> Any:
         from scaling.data import tfds
@@ -103,12 +99,12 @@ class Dataset:
         return bool(self._files(split))
 
     def training_split(self) -> str:
-        """What a fine-tune learns from."""
+        """The split that fine-tuning trains on."""
         task = self.task
         split = task.shots_from if task.shots_from != task.split else "train"
         if split == task.split or not self.has(split):
             raise InputError(
-                f"fine-tuning on {task.name} needs a training split apart from the reported one, {task.split}: "
+                f"fine-tuning on {task.name} needs a training split apart from the evaluation split, {task.split}: "
                 f"its data must be a folder with both, and {self.place} has no {split} of its own"
             )
         return split
@@ -131,9 +127,7 @@ class Dataset:
             found = ", ".join(storage.names_in(self.place)[:10]) or "nothing"
             raise InputError(f"{self.place} has no file of the split {split!r}, such as {split}.csv; it has {found}")
         task = self.task
-        sources = filter(
-            None, (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target, *task.texts)
-        )
-        wanted = {field for source in sources for field in Template.of(source).fields}
+        sources = (task.prompt, task.label, task.text, *task.choices, *task.labels, *task.target, *task.texts)
+        wanted = {field for source in sources if source for field in Template.of(source).fields}
         for path in files:
             yield from _text_rows(path) if task.text and _PLAIN_TEXT.search(path) else table_rows(path, wanted)

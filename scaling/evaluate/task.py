@@ -37,7 +37,7 @@ _TEXT_COUNTS = {"classification": (0, 1), "entailment": (2,), "similarity": (2,)
 
 
 class TaskData(Settings):
-    path: Word | None = None  # a folder with a file a split, or one file
+    path: Word | None = None  # a folder with a file for each split, or one file
     tfds: Word | None = None
     tfds_splits: dict[str, str] = pydantic.Field(default={})  # TFDS's name for a split, where it differs
     tfds_fields: dict[str, Text] = pydantic.Field(default={})  # fields to make from TFDS's own
@@ -67,15 +67,15 @@ class Task(Settings):
     label: Text | None = None
     labels: Texts = ()  # what the data calls each choice, if neither its number from 0 nor its text
     values: tuple[pydantic.FiniteFloat, ...] = ()  # the number that each choice stands for; the label is then a score
-    target: Texts = ()  # each is a right answer. With `choices`, it is what follows a prompt that holds `choice`
+    target: Texts = ()  # the correct answers. With `choices`, it is what follows a prompt that holds `choice`
     text: Text | None = None  # instead of a prompt: a document, of which every token is scored
     starts_document: Pattern | None = None  # the rows are lines, and a document starts at each that matches
     replace: tuple[tuple[Pattern, str], ...] = ()  # applied in order to prompts, answers and documents
     before_answer: str = " "
     between_shots: str = "\n\n"
 
-    form: Annotated[Form, AnyCase] | None = None  # how fine-tuning shows a row to the model
-    texts: Texts = ()  # what that form reads, instead of the prompt
+    form: Annotated[Form, AnyCase] | None = None  # the input format for fine-tuning
+    texts: Texts = ()  # fine-tuning's input texts, instead of the prompt
 
     metrics: Annotated[tuple[Annotated[str, pydantic.AfterValidator(str.lower)], ...], OneOrMany] = ()
     stop: Annotated[tuple[Word, ...], OneOrMany] = ("\n",)
@@ -104,10 +104,10 @@ class Task(Settings):
 
     @property
     def measured(self) -> list[str]:
-        """The metrics that the file lists, or else its kind's first; then the continuous companions."""
+        """The metrics that the file lists, or else the default for its kind, and then those always reported."""
         known = METRICS[self.kind]
-        companions = [name for name, metric in known.items() if metric.always]
-        return list(dict.fromkeys([*(self.metrics or list(known)[:1]), *companions]))
+        always = [name for name, metric in known.items() if metric.always]
+        return list(dict.fromkeys([*(self.metrics or list(known)[:1]), *always]))
 
     @property
     def generates(self) -> bool:
@@ -116,7 +116,7 @@ class Task(Settings):
     def _form_problems(self) -> Iterator[str]:
         form, counts = self.input_form, _TEXT_COUNTS.get(self.input_form, (0,))
         if (form == "generation") == bool(self.choices):
-            yield f"the form {form} goes with {'a `target` and no `choices`' if self.choices else '`choices`'}"
+            yield f"the form {form} needs {'a `target` and no `choices`' if self.choices else '`choices`'}"
         if len(self.texts) not in counts:
             yield f"the form {form} takes {counts[-1]} `texts`, not {len(self.texts)}"
         if form == "multiple_choice" and (self.values or (self.texts and self.target)):
@@ -124,11 +124,11 @@ class Task(Settings):
         if form not in ("multiple_choice", "generation") and not self.classes:
             yield f"the form {form} needs the same `choices` in every row, and no `target`"
         if self.values and (self.labels or not len(self.values) == len(set(self.values)) == len(self.classes)):
-            yield "`values` gives each choice a different number, and stands instead of `labels`"
+            yield "`values` must give each choice a different number, and cannot be combined with `labels`"
 
     def _problems(self) -> Iterator[str]:
         if self.text and (self.prompt or self.choices or self.target):
-            yield "`text` stands instead of `prompt`, `choices` and `target`"
+            yield "`text` cannot be combined with `prompt`, `choices` or `target`"
         if not self.text and (self.prompt is None or not (self.choices or self.target)):
             yield "a task needs a `prompt` with `choices` or a `target`, or else a `text`"
         if bool(self.choices) != bool(self.label) or (self.labels and not self.choices):
@@ -138,7 +138,7 @@ class Task(Settings):
         if self.choices and self.target:
             templates = [Template.of(source) for source in (self.prompt or "", *self.target)]
             if len(self.target) > 1 or not any("choice" in template.fields for template in templates):
-                yield "with `choices`, there is one `target`, and it or the `prompt` holds {{choice}}"
+                yield "with `choices`, give one `target`, and put {{choice}} in it or in the `prompt`"
         yield from self._form_problems()
         for name in self.metrics:
             if name not in METRICS[self.kind]:

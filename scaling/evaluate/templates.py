@@ -32,7 +32,7 @@ def as_text(value: Any) -> str:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Counts the turns of loops, the calls and the size of products, so that filling in a template always ends soon."""
+    """Limits loop iterations, calls and the size of products, so that rendering a template always ends quickly."""
 
     intercepted_binops = frozenset(["*", "**"])
     work = threading.local()
@@ -106,7 +106,7 @@ class Template:
         return Template(source)
 
     def texts(self, row: Mapping[str, Any], where: str) -> list[str]:
-        """One text, or each of a list."""
+        """Renders the template to one text or, if it evaluates to a list, to a text for each element."""
         if "{" not in self.source:
             return [self.source]
         if self._only_field and isinstance(value := row.get(self._only_field), str):  # the commonest case by far
@@ -118,12 +118,9 @@ class Template:
         except Exception as error:  # an expression can raise anything
             missing = sorted(self.fields - set(row))
             if isinstance(error, jinja2.UndefinedError) and missing:
-                field = next(
-                    (field for variable, field in self._variables.items() if repr(variable) in str(error)), missing[0]
-                )
-                raise InputError(
-                    f"{where}: the field {field!r} is missing or empty; the row has {', '.join(row)}"
-                ) from None
+                named = (field for variable, field in self._variables.items() if repr(variable) in str(error))
+                field, present = next(named, missing[0]), ", ".join(row)
+                raise InputError(f"{where}: the field {field!r} is missing or empty; the row has {present}") from None
             raise InputError(f"{where}: cannot fill in {self.source!r:.80}: {str(error) or repr(error)}") from None
 
     def text(self, row: Mapping[str, Any], where: str) -> str:

@@ -68,7 +68,7 @@ def test_parquet_in_shards_with_nested_fields(tmp_path):
         (TASK + "metric: acc", "", "task.yaml: unknown key 'metric'; did you mean 'metrics'"),
         (TASK + "metrics: bleu", "", "task.yaml: a task with `choices` has no metric 'bleu'"),
         (TASK + "label: x", "", "task.yaml: line 5: the key 'label' is given twice"),
-        (TASK + "target: x", "", "task.yaml: with `choices`, there is one `target`"),
+        (TASK + "target: x", "", "task.yaml: with `choices`, give one `target`"),
         (TASK + "ignore: (", "", "task.yaml: ignore.0: '\\(' is not a regular expression"),
         (TASK + "replace: [[a, '\\1']]", "", "task.yaml: replace"),
         (TASK.replace("}} is", "} is"), "", "task.yaml: prompt: the template .* is malformed"),

@@ -86,7 +86,7 @@ def test_shots_that_never_fit_give_no_few_shot_score(copy):
     results = scaling.sweep(copy / "study.yaml", copy / "out", settings={"compare.shots": [0, 8]})
     assert set(results.tasks["setting"]) == {"zero-shot"} and "few-shot" not in results.summary
     for text in (results.summary, (copy / "out/report.html").read_text()):
-        assert "none of the shots fit the context" in text and "9 of 9 items lost part of their text" in text
+        assert "none of the shots fit the context" in text and "9 of 9 items were truncated" in text
 
 
 def write(folder, rows, **task):
@@ -116,12 +116,12 @@ def test_answers_that_generation_can_never_give(tmp_path, caplog):
     model, long = tiny("modern").model, "1234567"
     with pytest.raises(InputError, match=r"row 2: the answer .* holds '\\n'"):
         scaling.evaluate_model(model, write(tmp_path, {"q": "a", "a": ["1", "1\n2"]}, target="{{a}}"))
-    with pytest.raises(InputError, match="can generate none of the right answers"):
+    with pytest.raises(InputError, match="can generate none of the correct answers"):
         scaling.evaluate_model(model, write(tmp_path, {"q": "a", "a": [long]}, target="{{a}}", max_tokens=4))
     (result,) = scaling.evaluate_model(
         model, write(tmp_path, {"q": "a", "a": ["1", long]}, target="{{a}}", max_tokens=4)
     )
-    assert result.unreachable == 1 and "1 of 2 items have no right answer" in caplog.text
+    assert result.unreachable == 1 and "1 of 2 items have no correct answer" in caplog.text
 
 
 def test_an_answer_for_which_a_long_prompt_leaves_no_room(tmp_path):
