@@ -110,7 +110,7 @@ def main() -> None:
         start_up(first, options.rounds)
         timing.command("train", first / "tiny.yaml", "--out", Path(scratch, "model"))
         commands = [inputs(Path(scratch, str(times)), times) for times in (1, 10)]
-        print("| command and usual input | seconds | at ten times | MB | at ten times |")
+        print("| command and typical input | seconds | at 10× the input | peak MB | at 10× the input |")
         for name in commands[0]:
             usages = []
             for arguments in (commands[0][name], commands[0][name], commands[1][name]):  # the first fills the caches

@@ -59,10 +59,8 @@ def main() -> None:
             if (gap := max(abs(peer[name] - own[name]) for name in ("E", "alpha", "beta"))) < 1e-3:
                 break
         sides = {"scaling": lambda: ours(runs)["seconds"], "chinchilla": lambda: theirs(command)["seconds"]}
-        title = (
-            f"{len(runs)} runs; from {per_axis**5} starts, the peer's E, alpha and beta are within {gap:.1e} of ours"
-        )
-        timing.show(title, timing.take_turns(sides, arguments.rounds), "s of CPU")
+        title = f"{len(runs)} runs; from {per_axis**5} starting points, E, alpha and beta are within {gap:.1e} of ours"
+        timing.show(title, timing.take_turns(sides, arguments.rounds), "CPU seconds")
 
 
 if __name__ == "__main__":

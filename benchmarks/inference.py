@@ -77,7 +77,7 @@ def compare(work: str, model: LanguageModel, start_peer: Callable, ask: Callable
             fresh(theirs)
 
     if options.commands and command:
-        sides = {f"scaling {command[0]}": our_process, "the peer": lambda: timing.timed(their_process)}
+        sides = {f"scaling {command[0]}": our_process, "baseline": lambda: timing.timed(their_process)}
         timing.show(f"{work}, as a whole process", timing.take_turns(sides, 1), "s")
 
 

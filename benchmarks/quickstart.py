@@ -57,5 +57,5 @@ if __name__ == "__main__":
         hosts.connect()
         use_compilation_cache()
         runs, training, units = len(api.plan("quickstart")), training_seconds(out), unit_seconds(out)
-    print(f"{whole:.0f} s in all: {training:.0f} s of training and validation, and {units:.0f} s of tasks")
+    print(f"{whole:.0f} s in total: {training:.0f} s of training and validation, and {units:.0f} s of tasks")
     print(f"The rest is {(whole - training - units) / runs:.1f} s for each of {runs} runs")

@@ -58,7 +58,7 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
         f"{layers} layers, width {width} ({count_parameters(model).total:,} parameters as GPT-2), {backend.precision}"
     )
     for rate, (loss, seconds) in zip(rates, found, strict=True):
-        print(f"  PyTorch, rate {rate:g}: loss {loss:.4f} after {tokens:,} tokens, in {seconds:.1f} s")
+        print(f"  PyTorch, learning rate {rate:g}: loss {loss:.4f} after {tokens:,} tokens, in {seconds:.1f} s")
     goal, peer_seconds = min(loss for loss, _ in found), statistics.median(seconds for _, seconds in found)
     for run in runs:
         api.train(study, folder.path, runs=[run.id], **given)
@@ -71,7 +71,7 @@ def compare(corpus: str, python: str, work: Path, size: tuple) -> None:
             print(f"  scaling: loss {loss:.4f} after {run.spec.tokens:,} tokens, in {timing.spread(times)} s")
             print(f"  {peer_seconds / statistics.median(times):.1f}× sooner", flush=True)
             return
-    print(f"  scaling: only {loss:.4f} after as many tokens")
+    print(f"  scaling: only reached a loss of {loss:.4f} after the same number of tokens")
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 
 def parser(description: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    made.add_argument("--peer", default=sys.executable, help="a Python with the peer's packages")
-    made.add_argument("--data", type=Path, default=os.environ.get("SCALING_TEST_DATA"), help="corpus/, tasks/, laws/")
+    made.add_argument("--peer", default=sys.executable, help="a Python interpreter with the baseline's packages")
+    made.add_argument("--data", type=Path, default=os.environ.get("SCALING_TEST_DATA"), help="the test data folder")
     made.add_argument("--rounds", type=int, default=3)
     return made
 
@@ -58,7 +58,7 @@ def show(title: str, figures: Mapping[str, Sequence[float]], unit: str) -> None:
     ours = statistics.median(next(iter(figures.values())))
     for number, (name, values) in enumerate(figures.items()):
         ratio = ours / statistics.median(values)
-        against = f"; ours is {ratio if unit.endswith('/s') else 1 / ratio:.2f}×" if number else ""
+        against = f"; scaling is {ratio if unit.endswith('/s') else 1 / ratio:.2f}× as good" if number else ""
         print(f"  {name:28}{spread(values)} {unit}{against}", flush=True)
 
 

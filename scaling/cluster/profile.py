@@ -64,12 +64,12 @@ class Profile(Settings):
     @pydantic.model_validator(mode="after")
     def _check_engine(self) -> Self:
         if sum(section is not None for section in (self.skypilot, self.jobset, self.slurm)) != 1:
-            raise ValueError("a profile has exactly one of the sections `skypilot`, `jobset` and `slurm`")
+            raise ValueError("a profile needs exactly one of the sections `skypilot`, `jobset` and `slurm`")
         group = self.jobset.slices * self.jobset.chips_per_host if self.jobset else (self.slurm or self.skypilot).nodes  # type: ignore[union-attr]
         if self.chips % group:
-            raise ValueError(f"{self.chips} chips do not split evenly over the hosts")
+            raise ValueError(f"{self.chips} chips cannot be divided evenly among the hosts")
         if self.skypilot and self.platform == "tpu" and not self.skypilot.runtime_version:
-            raise ValueError("skypilot.runtime_version is needed for a TPU: SkyPilot's default is wrong for some")
+            raise ValueError("skypilot.runtime_version is needed for a TPU: SkyPilot's default is wrong for some TPUs")
         return self
 
     @property

@@ -1,4 +1,4 @@
-"""Where each run of a study stands, from its records and from the engine that runs it. Nothing is written."""
+"""The state of each run of a study, from its records and from the scheduler. Nothing is written."""
 
 import logging
 import time
@@ -25,12 +25,12 @@ def _unfinished(run: RunFolder, progress: Record | None, job: str | None) -> tup
     if failure := run.failure():
         return "failed", failure
     silent = time.time() - progress["time"] if progress and not progress["stopped"] else None
-    # A run that still reports is alive whatever became of its job: someone may have taken it up by hand.
+    # A run that still reports progress is alive even if its job is gone: someone may have resumed it by hand.
     if job in ("gone", "cancelled") and (silent is None or silent > 2 * REPORT_SECONDS):
         return ("failed", "its job ended before it did") if job == "gone" else ("pending", "cancelled")
     if silent is None:
         return "queued" if job else "pending", "stopped by a signal" if progress else ""
-    return ("stalled", f"no word for {silent / 60:.0f} minutes") if silent > STALLED_SECONDS else ("running", "")
+    return ("stalled", f"silent for {silent / 60:.0f} minutes") if silent > STALLED_SECONDS else ("running", "")
 
 
 def status(folder: StudyFolder) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ def status(folder: StudyFolder) -> list[dict[str, Any]]:
         live = {job.name for job in live_jobs(folder)}
     except InputError as error:
         live = None
-        log.warning("Going by the records alone, since %s", error)
+        log.warning("Using only the runs' own records, because %s", error)
     jobs: dict[str, str] = {}
     logs: dict[str, str] = {}
     working = set()
@@ -77,9 +77,9 @@ def status(folder: StudyFolder) -> list[dict[str, Any]]:
     def of_unit(unit: ScoreJob) -> dict[str, Any]:
         place, progress = folder.unit(unit.id), folder.tuned(unit.id).progress()
         in_job = next((name for name in (unit.id, *unit.candidates) if jobs.get(name) == "live"), unit.id)
-        if not progress and place.claims() and jobs.get(in_job) == "live":  # an evaluation makes no reports
+        if not progress and place.claims() and jobs.get(in_job) == "live":  # an evaluation does not report progress
             progress = {"step": 0, "time": time.time(), "stopped": False}
         return row(unit.id, place, progress, (progress or {}).get("steps", 1), in_job) | {"unit": unit.title}
 
-    with ThreadPoolExecutor(1 if storage.is_local(folder.path) else 32) as pool:  # a bucket answers slowly
+    with ThreadPoolExecutor(1 if storage.is_local(folder.path) else 32) as pool:  # buckets have high latency
         return [*pool.map(of_run, distinct(plan.runs)), *pool.map(of_unit, plan.units)]

@@ -1,4 +1,4 @@
-"""Writes a model in the hub's format, as a stock architecture of `transformers`."""
+"""Writes a model in the Hugging Face format, as one of the architectures built into `transformers`."""
 
 import json
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _APPLIED = ("add_prefix_space", "add_bos_token", "add_eos_token", "legacy", "tok
 
 
 def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
-    """The same byte-pair encoding. Pieces hold real spaces, so a literal U+2581 falls to its bytes, as in ours."""
+    """Converts the BPE model. Its pieces hold real spaces, so a literal U+2581 is encoded as bytes, as we encode it."""
     import tokenizers
 
     if tokenizer.extras:
@@ -34,7 +34,7 @@ def _tokenizer_json(tokenizer: SentencePiece) -> dict[str, Any]:
     proto, kinds = tokenizer.proto, tokenizer.proto.SentencePiece
     names = [piece.piece.replace("\u2581", " ") for piece in proto.pieces]
     scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == kinds.NORMAL}
-    # SentencePiece joins any two neighbours that make a piece, the best-scored piece first.
+    # SentencePiece merges any two adjacent pieces that form another piece, in order of that piece's score.
     merges = [
         (name[:cut], name[cut:])
         for name in sorted(scores, key=lambda name: -scores[name])
@@ -55,7 +55,7 @@ def _tokenizer_files(stored: StoredModel) -> dict[str, Any]:
         definition["post_processor"] = None  # or `transformers` would add a token that the model never had
     names = JsonTokenizer(json.dumps(definition).encode()).name
     settings = tokenizer.settings if isinstance(tokenizer, JsonTokenizer) else {}
-    # tokenizer.json has what these say already, and a class of `transformers` would apply them once more.
+    # tokenizer.json already reflects the `_APPLIED` settings, so `transformers` must not apply them again.
     settings = {key: value for key, value in settings.items() if key not in _APPLIED} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": stored.config.context,
@@ -95,14 +95,14 @@ def _shards(stored: StoredModel, family: Family) -> Iterator[dict[str, np.ndarra
 
 
 def write_model(stored: StoredModel, out: storage.PathLike) -> str:
-    """config.json is written last, so that an export which was cut off does not open."""
+    """config.json is written last, so that an interrupted export cannot be loaded."""
     family, config = to_transformers(stored.config)
     files, marker = _tokenizer_files(stored), storage.join(out, _STARTED)
     about = {"version": VERSION, "model": stored.name, "step": stored.step, "digest": stored.digest}
     is_taken = storage.names_in(out) if storage.is_folder(out) else storage.exists(out)
     if is_taken and not (storage.exists(marker) and storage.read_json(marker) == about):
         raise InputError(f"{out} holds something else; choose a new or empty folder")
-    if storage.exists(storage.join(out, "config.json")):  # whole already, and the user may have edited it since
+    if storage.exists(storage.join(out, "config.json")):  # already complete, and the user may have edited it since
         return family.architecture
     storage.write_json(marker, about)
     weight_map: dict[str, str] = {}
@@ -118,7 +118,7 @@ def write_model(stored: StoredModel, out: storage.PathLike) -> str:
     # Our models have no dropout, and GPT's default would switch it on for anyone who trains further.
     dropout = {} if family.transposed else dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     generation = special | stored.declared.get("generation_config.json", {})
-    if vocabulary.ends and not generation["eos_token_id"]:  # a fine-tune of a model without one has learnt one
+    if vocabulary.ends and not generation["eos_token_id"]:  # fine-tuning has taught the model an end token
         generation["eos_token_id"] = special["eos_token_id"]
     tokens = special | {"eos_token_id": next(iter(vocabulary.ends), None)} | stored.declared.get("config.json", {})
     files |= {"generation_config.json": generation, "config.json": config | dropout | tokens | {"dtype": "float32"}}
@@ -128,5 +128,5 @@ def write_model(stored: StoredModel, out: storage.PathLike) -> str:
 
 
 def export_model(model: storage.PathLike, out: storage.PathLike, *, step: int | None = None) -> str:
-    """Writes anything that `load` opens into a new folder, and gives the name of its architecture."""
+    """Exports any model that `load` opens to a new folder, and returns the name of its architecture."""
     return write_model(open_model(model, step), out)

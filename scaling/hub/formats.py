@@ -1,4 +1,4 @@
-"""Our decoder in the terms of `transformers`: its settings, and the names and layout of its tensors, both ways."""
+"""Converts our decoder's config and parameter names to and from those of `transformers`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from scaling.spec.shapes import PRESETS
 
 class Family(NamedTuple):
     architecture: str
-    ours: dict[str, Any]  # what every model of the family has
-    settings: dict[str, tuple[str, Any]]  # for a setting of ours, their key and its default
-    fixed: dict[str, tuple]  # for a key of theirs, the values that we implement, its default among them
-    prefix: str  # of the tensors' names, the head's aside. Older files leave it out
+    ours: dict[str, Any]  # our settings that all models of the family share
+    settings: dict[str, tuple[str, Any]]  # for each other setting of ours, its config.json key and that key's default
+    fixed: dict[str, tuple]  # for a config.json key, the values that we support, which include its default
+    prefix: str  # starts every tensor's name except the output head's. Older files leave it out
     layer: str
-    modules: dict[str, str]  # by our name. Several of ours under one name of theirs lie side by side
+    modules: dict[str, str]  # their name for each module of ours. Modules with the same name are concatenated
     transposed: bool  # a block's matrices are [outputs, inputs]
 
 
@@ -78,7 +78,7 @@ FAMILIES = {
         "OpenAIGPTLMHeadModel",
         PRESETS["gpt1"],
         _GPT_SETTINGS | {"vocab": ("vocab_size", 40478), "context": ("n_positions", 512)},
-        {"afn": ("gelu",)},  # which, for this family alone, means the tanh form
+        {"afn": ("gelu",)},  # which, for this family alone, means the tanh approximation
         "transformer.",
         "h",
         _GPT_BLOCK | {"embedding": "tokens_embed", "positions": "positions_embed"},
@@ -119,7 +119,7 @@ _NEVER: dict[str, tuple] = {"auto_map": (), "quantization_config": (), "pruned_h
 
 
 def from_transformers(theirs: Any, origin: str) -> tuple[Family, ModelConfig]:
-    """Reads a config.json, and refuses by name whatever the decoder would not compute exactly."""
+    """Reads a config.json, and refuses any setting that our decoder would not reproduce exactly."""
     kind = theirs.get("model_type") if isinstance(theirs, dict) else None
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(f"{origin}: the model_type {kind!r} is not implemented; these are: {', '.join(FAMILIES)}")
@@ -145,9 +145,9 @@ def from_transformers(theirs: Any, origin: str) -> tuple[Family, ModelConfig]:
 
 
 def to_transformers(config: ModelConfig) -> tuple[Family, dict[str, Any]]:
-    """The config.json that reads back as this very model."""
+    """The config.json for which `from_transformers` returns this same model."""
     ours, nearest = config.model_dump(), []
-    # These differ without changing what the model computes.
+    # These settings may differ without changing what the model computes.
     idle = {"init"} | ({"rope_base"} if config.positions != "rotary" else set())
     idle |= {"window"} if config.layers == 1 or (config.window or 0) >= config.context else set()
     for kind, family in FAMILIES.items():
@@ -162,15 +162,15 @@ def to_transformers(config: ModelConfig) -> tuple[Family, dict[str, Any]]:
         nearest.append((len(different), kind, different))
     _, kind, different = min(nearest)
     lacking = ", ".join(different)
-    raise InputError(f"no stock architecture of `transformers` is this model: {kind}, the nearest, lacks {lacking}")
+    raise InputError(f"`transformers` has no architecture for this model: the nearest, {kind}, lacks {lacking}")
 
 
 class Place(NamedTuple):
-    """Where one of our parameters lies among their tensors."""
+    """Where one of our parameters is stored among the tensors of `transformers`."""
 
-    tensors: list[str]  # one a layer, or just one
-    part: int
-    parts: int  # along the last axis
+    tensors: list[str]  # one per layer, or a single one for a parameter outside the blocks
+    part: int  # the parameter is this slice of the tensor,
+    parts: int  # out of this many equal slices along the last axis
     transposed: bool
 
 

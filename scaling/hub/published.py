@@ -1,4 +1,4 @@
-"""Published models, by hub name or from a folder in the hub's format. Only JSON and safetensors files are read."""
+"""Loads a Hugging Face model, by its Hub name or from a folder. Pickled weights and custom code are never read."""
 
 import contextlib
 import functools
@@ -37,7 +37,9 @@ def _download(name: str, files: list[str], is_large: bool) -> str:
             return huggingface_hub.snapshot_download(name, allow_patterns=files)
     except Exception as error:  # the hub's own errors, and those of the HTTP library under it
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{name} is no folder here, and the hub does not give it: {cause}") from error
+        raise InputError(
+            f"{name} is not a folder, and cannot be downloaded from the Hugging Face Hub: {cause}"
+        ) from error
 
 
 def _vocabulary(folder: str, theirs: dict[str, Any], config: ModelConfig) -> Vocabulary:
@@ -49,14 +51,14 @@ def _vocabulary(folder: str, theirs: dict[str, Any], config: ModelConfig) -> Voc
     bos, eos = tokenizer.declared("bos_token"), tokenizer.declared("eos_token")
     ends = optional_json(folder, "generation_config.json").get("eos_token_id", theirs.get("eos_token_id"))
     ends = [token for token in (*(ends if isinstance(ends, list) else [ends]), eos) if token in range(config.vocab)]
-    # GPT-1 has no special token; a line end stands between the paragraphs of its corpus.
+    # GPT-1 has no special token; a newline separates the paragraphs of its corpus.
     starts = [
         token
         for token in (bos, eos, *ends, *map(tokenizer.token, [*tokenizer.usual_ends, "\n</w>"]))
         if token is not None
     ]
     if not starts:
-        raise InputError(f"{folder} names no bos_token or eos_token, which a text's first token is scored after")
+        raise InputError(f"{folder} names no bos_token or eos_token, and one is needed to score a text's first token")
     return Vocabulary(tokenizer, starts[0], tuple(dict.fromkeys(ends)), tuple(tokenizer.opening))
 
 
@@ -103,7 +105,7 @@ def _read_weights(paths: list[str], family: Family, config: ModelConfig, like: A
     for name in sorted(set(stored) - used):
         is_tied_copy = name == "lm_head.weight" and np.array_equal(read(name), read(wanted["embedding"].tensors[0]))
         if not (_BUFFERS.search(name) or is_tied_copy):
-            raise InputError(f"{origin}: the weights hold {name}, which the model in config.json has no place for")
+            raise InputError(f"{origin}: the weights hold {name}, which is not a parameter of the model in config.json")
     params: Params = {}
     for name, place in wanted.items():
         whole = np.empty(like[name].shape, np.float32)
@@ -120,11 +122,11 @@ def open_published(name: str) -> StoredModel:
     from_hub = not storage.exists(name)
     folder = _download(name, list(_SETTINGS), is_large=False) if from_hub else storage.absolute(name)
     theirs = storage.read_json(storage.join(folder, "config.json"))
-    # Before the weights are fetched, so that a refusal costs no download.
+    # Check the config first, so that an unsupported model's weights are not downloaded.
     family, config = from_transformers(theirs, storage.join(name, "config.json"))
     vocabulary = _vocabulary(folder, theirs, config)
     if from_hub and _download(name, [_INDEX, "model*.safetensors"], is_large=True) != folder:
-        raise InputError(f"{name} changed on the hub while it was fetched; try again")
+        raise InputError(f"{name} changed on the Hub during the download; try again")
     paths = _weight_files(folder)
     settings = [path for file in _SETTINGS if storage.exists(path := storage.join(folder, file))]
     # A snapshot is named after its commit, which is the same on every machine that fetches it.

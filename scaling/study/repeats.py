@@ -1,4 +1,4 @@
-"""Refuses runs that would repeat data without the user's consent."""
+"""Refuses runs that would take more epochs than `data.max_epochs` allows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from scaling.runs.planned import PlannedRun
 from scaling.study.definition import Study
 from scaling.study.plan import plan_runs
 
-Pools = Mapping[str, Sequence[int]]  # the size of each training pool, by the digest of the data's settings
+Pools = Mapping[str, Sequence[int]]  # `TokenStore.train_tokens` of each corpus, by the digest of its data settings
 
 
 def _pools(run: PlannedRun, pools: Pools) -> Sequence[int]:
@@ -17,16 +17,14 @@ def _pools(run: PlannedRun, pools: Pools) -> Sequence[int]:
 
 
 def too_long(runs: Sequence[PlannedRun], pools: Pools) -> list[PlannedRun]:
-    # The end of each pool, short of a whole row, is never read.
-    return [
-        run
-        for run in runs
-        if run.passes([max(1, n - run.spec.model.context) for n in _pools(run, pools)]) > run.max_epochs
-    ]
+    def epochs(run: PlannedRun) -> float:  # the last tokens of a source, which do not fill a sequence, are never read
+        return run.passes([max(1, tokens - run.spec.model.context) for tokens in _pools(run, pools)])
+
+    return [run for run in runs if epochs(run) > run.max_epochs]
 
 
-def _shorter(study: Study, base: str, pools: Pools) -> str:
-    """A setting under which the corpus is enough. Smaller budgets have other ladders, so each is planned anew."""
+def _suggest_shorter(study: Study, base: str, pools: Pools) -> str:
+    """An option that makes the runs fit the corpus. Smaller budgets get other model sizes, so each is planned again."""
     key = "budgets" if study.budgets else "tokens"
     for steps in range(1, 80):
         values = tuple(float(f"{value / 1.5**steps:.2g}") for value in getattr(study, key))
@@ -47,11 +45,12 @@ def check_repeats(study: Study, base: str, runs: Sequence[PlannedRun], pools: Po
     epochs, size = worst.passes(_pools(worst, pools)), format_count(sum(_pools(worst, pools)))
     if (unique := worst.spec.unique_tokens) and unique < worst.spec.tokens:
         raise InputError(
-            f"data.unique_tokens is {format_count(unique)}, more than a source can give of the corpus's {size}"
+            f"data.unique_tokens is {format_count(unique)}, but a source is too small to supply its share of that. "
+            f"The whole corpus has {size} tokens"
         )
     raise InputError(
-        f"{len(over)} of {len(runs)} runs would repeat data, which bends a law: the longest reads "
+        f"{len(over)} of {len(runs)} runs would repeat data, which distorts a scaling law: the longest reads "
         f"{format_count(worst.spec.tokens)} tokens, or {epochs:.3g} epochs of a source, and the corpus has "
-        f"{size}. Add text, shorten the runs with {_shorter(study, base, pools)}, "
+        f"{size}. Add text, shorten the runs with {_suggest_shorter(study, base, pools)}, "
         f"or allow it with --set data.max_epochs={math.floor(epochs) + 1}"
     )
