@@ -200,7 +200,8 @@ class Evaluation:
     @functools.cached_property
     def items_id(self) -> str:
         """A hash of the questions and answers, independent of their file, order and row numbers."""
-        scored = [text[1:] for text in self.documents] or [(x.prompts, x.answers, x.label, x.score) for x in self.items]
+        scored: list[tuple] = [text[1:] for text in self.documents]
+        scored += [(item.prompts, item.answers, item.label, item.score) for item in self.items]
         return digest_of(sorted(map(json.dumps, scored)))[:12]
 
     def _protocol_id(self, shots: int) -> str:
