@@ -16,14 +16,14 @@ from tests.laws.sweeps import ablation
 
 CASES = {
     "3 seeds, 4 scales": {},
-    "the same, luck shared by scales": {"shared": 0.8},
+    "the same, seed effect shared by scales": {"shared": 0.8},
     "2 seeds, 3 scales": {"seeds": 2, "scales": 3},
-    "2 seeds, 5 scales, luck shared": {"seeds": 2, "scales": 5, "shared": 0.8},
+    "2 seeds, 5 scales, seed effect shared": {"seeds": 2, "scales": 5, "shared": 0.8},
     "3 other seeds for the variant": {"paired": False},
     "IsoFLOP, 2 seeds, 3 budgets": {"design": "isoflop", "seeds": 2, "scales": 3},
-    "one size, 1.3 times the FLOPs a token": {"design": "lengths"},
+    "one size, 1.3 times the FLOPs per token": {"design": "lengths"},
     "1 seed, 5 scales": {"seeds": 1, "scales": 5},
-    "1 seed, 5 scales, half the luck shared": {"seeds": 1, "scales": 5, "shared": 0.5},
+    "1 seed, 5 scales, half the seed effect shared": {"seeds": 1, "scales": 5, "shared": 0.5},
     "3 seeds, 1 scale": {"scales": 1},
 }
 MULTIPLIERS = (1, 1.3, 5)

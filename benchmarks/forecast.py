@@ -81,7 +81,8 @@ def summarize(name: str, cases: list[Case], samples: int = SAMPLES, show: bool =
     print(
         f"{name} ({len(ours)} tables): error {ours['error'].mean():.2f}% (standard {standard['error'].mean():.2f}%),"
         f" worst {ours['error'].max():.2f}%; held {ours['held'].sum()} of {ours['runs'].sum()}; half-width "
-        f"{np.average(ours['half_width'], weights=ours['runs']):.2f}% a run, {ours['half_width'].mean():.2f}% a table",
+        f"{np.average(ours['half_width'], weights=ours['runs']):.2f}% per run, "
+        f"{ours['half_width'].mean():.2f}% per table",
         flush=True,
     )
 

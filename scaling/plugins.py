@@ -156,9 +156,26 @@ def loss_term(function: Callable[..., Any]) -> Any:
     return _register("loss_term", function)
 
 
-def law(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Registers `function(column, ..., *, coefficient, ...)` for `fit --law`. docs/fitting.md has the options."""
-    return _register("law", function, **options)
+def law(
+    function: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    target: str = "loss",
+    formula: str = "",
+    start: Mapping[str, Any] | Callable[[Mapping[str, float]], Mapping[str, Any]] | None = None,
+    signed: Iterable[str] | None = None,
+    objective: str | None = None,
+    method: Mapping[str, Any] | None = None,
+) -> Any:
+    """Registers `function(column, ..., *, coefficient, ...)`, which predicts the column `target`, for `fit --law`.
+
+    `start` gives starting values, as defaults do. If `signed` is given, only the coefficients that it names may be
+    negative. `objective` is huber, log-squares or squares. The built-in laws set further fields of `laws.law.Law`
+    through `method`. See docs/fitting.md.
+    """
+    signed = None if signed is None else (signed,) if isinstance(signed, str) else tuple(signed)
+    options = {"target": target, "formula": formula, "start": start or {}, "signed": signed, "objective": objective}
+    return _register("law", function, **options, **(method or {}), **({"name": name} if name else {}))
 
 
 def defined(kind: str) -> dict[str, Definition]:

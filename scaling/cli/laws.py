@@ -38,34 +38,35 @@ def fit(
         str | None,
         _option(
             "chinchilla, tied, coupled, kaplan, kaplan-n, kaplan-d, kaplan-c, compute, repeated, isoflop, "
-            "isoflop-akima, envelope, task or hyperparameters. By default, the one that forecasts the table best.",
+            "isoflop-akima, envelope, task, hyperparameters, or a law that a plug-in defines. By default, the form "
+            "that forecasts this table best is chosen.",
             "NAME",
         ),
     ] = None,
-    predict: Annotated[str | None, _option("Forecast each row of this table of sizes.", "TABLE")] = None,
-    budget: Annotated[str | None, _option("Size the best run for this compute.", "FLOPS")] = None,
-    chips: Annotated[str | None, _option("Or for these chips, as in 8xh100, and --hours.", "COUNTxCHIP")] = None,
-    hours: Annotated[float | None, _option("How long the chips run.", "HOURS")] = None,
-    mfu: Annotated[float, typer.Option(help="The share of the chips' peak that training reaches.")] = 0.4,
-    target_loss: Annotated[float | None, _option("Or size the cheapest run that reaches this loss.", "LOSS")] = None,
-    serve: Annotated[str | None, _option("Count the cost of serving this many tokens.", "TOKENS")] = None,
-    unique_tokens: Annotated[str | None, _option("With --law repeated: the data that there is.", "TOKENS")] = None,
+    predict: Annotated[str | None, _option("Predict each row of this table.", "TABLE")] = None,
+    budget: Annotated[str | None, _option("Recommend the best run for this compute budget.", "FLOPS")] = None,
+    chips: Annotated[str | None, _option("The budget as chips, such as 8xh100.", "COUNTxCHIP")] = None,
+    hours: Annotated[float | None, _option("With --chips: how long they run.", "HOURS")] = None,
+    mfu: Annotated[float, typer.Option(help="With --chips: the model FLOPs utilization.")] = 0.4,
+    target_loss: Annotated[float | None, _option("Recommend the cheapest run with this loss.", "LOSS")] = None,
+    serve: Annotated[str | None, _option("Include the cost of inference on this many tokens.", "TOKENS")] = None,
+    unique_tokens: Annotated[str | None, _option("With --law repeated: the dataset's size.", "TOKENS")] = None,
     compare: Annotated[
-        str | None, _option("Fit no law: compare the variants that this column names.", "HEADER")
+        str | None, _option("Compare the variants that this column names, instead of fitting a law.", "HEADER")
     ] = None,
     baseline: Annotated[
-        str | None, _option("With --compare: the variant to beat; by default the first.", "NAME")
+        str | None, _option("With --compare: the variant to compare against. The default is the first.", "NAME")
     ] = None,
-    column: Annotated[list[str] | None, _option("Name a column, as in loss=val/c4.", "QUANTITY=HEADER")] = None,
+    column: Annotated[list[str] | None, _option("Say which column to read, as in loss=val/c4.", "NAME=HEADER")] = None,
     where: Annotated[list[str] | None, _option("Use only these rows, as in dataset=c4.", "HEADER=VALUE")] = None,
     params: Annotated[str | None, _option("Count parameters as total, nonembed or with_head.", "COUNT")] = None,
     flops: Annotated[str | None, _option("Count FLOPs as exact (the table's) or 6nd.", "COUNT")] = None,
     objective: Annotated[str | None, _option("Minimize huber, log-squares or squares.", "NAME")] = None,
-    weights: Annotated[str | None, _option("Weigh the runs as equal or frontier.", "NAME")] = None,
-    samples: Annotated[int, typer.Option(help="Bootstrap samples.")] = 1000,
+    weights: Annotated[str | None, _option("How to weight the runs: equal or frontier.", "NAME")] = None,
+    samples: Annotated[int, typer.Option(help="The number of bootstrap samples.")] = 1000,
     seed: Annotated[int, typer.Option(help="The bootstrap's seed.")] = 0,
     out: Annotated[str | None, _option("Write report.html, fits.json and figures/ here.", "DIR")] = None,
-    perplexity: Annotated[bool, typer.Option("--perplexity", help="Draw perplexity in place of loss.")] = False,
+    perplexity: Annotated[bool, typer.Option("--perplexity", help="Plot perplexity instead of loss.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Fit a scaling law to a table of runs, and forecast or size a larger run. Or compare its variants."""
@@ -130,15 +131,15 @@ def fit(
             print(f"The budget assumes that the chips reach {mfu:.0%} of their peak (--mfu).")
     if predictions is not None:
         print()
-        rows = ([format_count(x) if x >= 1e4 else number(x) for x in row] for row in predictions.to_numpy())
+        rows = ([format_count(x) if abs(x) >= 1e4 else number(x) for x in row] for row in predictions.to_numpy())
         print_table(list(predictions), rows)
 
 
 def reproduce(
     name: Annotated[str, typer.Argument(metavar="NAME", help="chinchilla, gpt3, llama3 or steplaw.")],
     out: Annotated[str, _option("Write report.html, fits.json and figures/ here.", "DIR")],
-    data: Annotated[str | None, _option("Use this copy of the table, and download nothing.", "FILE")] = None,
-    mirror: Annotated[str | None, _option("Download from here in place of GitHub's raw files.", "URL")] = None,
+    data: Annotated[str | None, _option("Use this copy of the table instead of downloading it.", "FILE")] = None,
+    mirror: Annotated[str | None, _option("Download from here instead of GitHub's raw files.", "URL")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Redraw a paper's figures from its table, and print its numbers beside ours."""

@@ -2,7 +2,7 @@
 
 from scaling.laws.ablation import Ablation, compare
 from scaling.laws.allocation import Allocation, chip_flops
+from scaling.laws.columns import TypedTable
 from scaling.laws.fitting import Fit, fit
-from scaling.laws.forms import LAWS
 
-__all__ = ["LAWS", "Ablation", "Allocation", "Fit", "chip_flops", "compare", "fit"]
+__all__ = ["Ablation", "Allocation", "Fit", "TypedTable", "chip_flops", "compare", "fit"]

@@ -11,12 +11,12 @@ import pandas as pd
 from scaling.errors import InputError
 from scaling.io.numbers import fold, number
 from scaling.laws import selection
-from scaling.laws.forecast import LEVEL, student
+from scaling.laws.forecast import LEVEL, t_quantile
 from scaling.laws.frontier import Frontier, frontier, with_cells
-from scaling.laws.reading import Reading, Runs, Source, read_runs
+from scaling.laws.reading import Reading, Runs, TableSource, read_runs
 
 MAX_VARIANTS = 200
-_FLOOR = 0.6  # of the best loss. Above such a floor, loss is nearly a power of compute, and so easy to interpolate
+_FLOOR = 0.6  # of the best loss. The excess over this is nearly a power of compute, and so is easy to interpolate
 _SAME_COMPUTE = np.log(1.05)
 _TREND_SPAN = np.log(2.5)  # the least range of compute that shows a trend
 
@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
 
     @property
     def side(self) -> int | None:
-        """Whether this ratio is surely above 1 (1) or below it (-1), or may be 1 (0)."""
+        """Whether this ratio is significantly above 1 (1) or below it (-1), or may be 1 (0)."""
         if self.low is None or self.high is None:
             return None
         return int(self.low > 1 + 1e-9) - int(self.high < 1 - 1e-9)
@@ -77,9 +77,9 @@ class _Gaps:
 
     log_flops: np.ndarray
     values: np.ndarray
-    luck: np.ndarray  # as in Frontier
-    freedom: int  # the degrees of freedom of the luck; 0 with one seed
-    doubt: np.ndarray  # how far interpolation may have moved each value
+    seed_effects: np.ndarray  # as in Frontier
+    dof: int  # degrees of freedom of the seed effects; 0 with one seed
+    interpolation_error: np.ndarray  # how far interpolation may have moved each value
     scales: float  # how many independent values they amount to
     between: float = 0.0  # 0 if they were read at measured points, and 1 if halfway between them
 
@@ -94,25 +94,25 @@ class _Gaps:
     def estimate(self, weights: np.ndarray) -> Estimate:
         """Of a weighted sum of the values."""
         value, count, size = weights @ self.values, len(weights), np.linalg.norm(weights)
-        if self.freedom:
-            # A seed can be lucky at all scales at once, so the seeds are the samples. Two or three may agree by
-            # chance, so the interval is never narrower than if each scale had luck of its own, of the usual size.
-            usual = np.linalg.norm(self.luck) / np.sqrt(count)
+        if self.dof:
+            # A seed's effect can be shared by all scales, so the seeds are the samples. Two or three may agree by
+            # chance, so the interval is never narrower than if each scale had independent noise of the pooled size.
+            pooled = np.linalg.norm(self.seed_effects) / np.sqrt(count)
             noise = max(
-                student(self.freedom) * np.linalg.norm(weights @ self.luck),
-                student(self.freedom * self.scales) * size * usual,
+                t_quantile(self.dof) * np.linalg.norm(weights @ self.seed_effects),
+                t_quantile(self.dof * self.scales) * size * pooled,
             )
             if self._scatter:  # real curves have bumps between their points, which all seeds share
-                bumps = np.sqrt(max(0, self._scatter**2 * count / (count - 2) - usual**2))
-                noise = np.hypot(noise, student(count - 1) * size * bumps * self.between)
+                bumps = np.sqrt(max(0, self._scatter**2 * count / (count - 2) - pooled**2))
+                noise = np.hypot(noise, t_quantile(count - 1) * size * bumps * self.between)
         elif self._scatter is not None and self.scales >= 3:
-            # One seed's scatter cannot show the luck that all its scales share, so allow twice as much of that.
+            # One seed's scatter cannot show an effect that all its scales share, so allow twice its variance for that.
             share = np.hypot(np.sqrt(2) * weights.sum(), size * np.sqrt(count / self.scales))
-            noise = student(self.scales - 2) * self._scatter * np.sqrt(self.scales / (self.scales - 2)) * share
+            noise = t_quantile(self.scales - 2) * self._scatter * np.sqrt(self.scales / (self.scales - 2)) * share
         else:
             return Estimate(float(np.exp(value)), None, None)
-        reach = np.hypot(noise, np.abs(weights) @ self.doubt)
-        return Estimate(*np.exp(np.clip([value, value - reach, value + reach], -700, 700)).tolist())
+        margin = np.hypot(noise, np.abs(weights) @ self.interpolation_error)
+        return Estimate(*np.exp(np.clip([value, value - margin, value + margin], -700, 700)).tolist())
 
     def mean(self) -> Estimate:
         return self.estimate(np.full(len(self.values), 1 / len(self.values)))
@@ -125,87 +125,93 @@ class _Gaps:
 
 
 class _Curve(NamedTuple):
-    """A frontier, with its luck in the columns that it shares with its rival."""
+    """A frontier, with its seed effects in the same columns as those of the one that it is compared with."""
 
     x: np.ndarray
     y: np.ndarray
-    luck: np.ndarray
+    seed_effects: np.ndarray
 
 
 def _align(frontiers: tuple[Frontier, Frontier], runs: pd.DataFrame) -> tuple[_Curve, _Curve, int]:
-    """The two curves, and the degrees of freedom of their luck."""
+    """The two curves, and the degrees of freedom of their seed effects."""
     cells = runs.groupby(["variant", "cell"])
     sets = {frozenset(seeds) for _, seeds in cells["seed"] if len(seeds) > 1}
     seeds = sorted(frozenset().union(*sets))
-    freedom = max(len(seeds) - sum(not any(own < other for other in sets) for own in sets), len(sets) > 0)
+    dof = max(len(seeds) - sum(not any(own < other for other in sets) for own in sets), len(sets) > 0)
     # Where a run has no second seed, it is taken to be as noisy as those that have.
-    usual = np.sqrt(cells["log_loss"].var().mean()) if sets else 0.0
+    pooled = np.sqrt(cells["log_loss"].var().mean()) if sets else 0.0
     base, variant = (
         _Curve(
             own.log_flops,
             own.log_loss,
-            np.hstack([own.luck.reindex(columns=seeds, fill_value=0.0), np.outer(own.unseen * usual, side)]),
+            np.hstack(
+                [own.seed_effects.reindex(columns=seeds, fill_value=0.0), np.outer(own.unreplicated * pooled, side)]
+            ),
         )
         for own, side in zip(frontiers, np.eye(2), strict=True)
     )
-    return base, variant, int(freedom)
+    return base, variant, int(dof)
 
 
-class _Readings(NamedTuple):
+class _Interpolated(NamedTuple):
     own: np.ndarray  # the log compute of each loss of one curve that the other spans
     other: np.ndarray  # the other's, for the same loss
-    luck: np.ndarray  # of their difference
-    doubt: np.ndarray
-    along: np.ndarray  # the way from one of the other's points to the next
+    seed_effects: np.ndarray  # of their difference
+    interpolation_error: np.ndarray
+    along: np.ndarray  # the fraction of the way from one of the other's points to the next
 
 
-def _read_off(own: _Curve, other: _Curve) -> _Readings:
+def _interpolate(own: _Curve, other: _Curve) -> _Interpolated:
     from scipy.interpolate import PchipInterpolator
 
     inside = (own.y <= other.y[0]) & (own.y >= other.y[-1]) & (len(other.y) > 1)
     x, y = own.x[inside], own.y[inside]
     if not inside.any():
-        return _Readings(x, x, own.luck[inside], x, x)
+        return _Interpolated(x, x, own.seed_effects[inside], x, x)
     floor = _FLOOR * np.exp(other.y[-1])
     height, heights = (-np.log(np.exp(each) - floor) for each in (y, other.y))
     found = np.interp(height, heights, other.x)
-    rivals = [np.interp(-y, -other.y, other.x), PchipInterpolator(heights, other.x)(height)]
+    alternatives = [np.interp(-y, -other.y, other.x), PchipInterpolator(heights, other.x)(height)]
     left = np.searchsorted(heights, height).clip(1, len(heights) - 1) - 1
     along = ((height - heights[left]) / np.diff(heights)[left])[:, None]
-    luck = (1 - along) * other.luck[left] + along * other.luck[left + 1] - own.luck[inside]
+    seed_effects = (
+        (1 - along) * other.seed_effects[left] + along * other.seed_effects[left + 1] - own.seed_effects[inside]
+    )
     slope = (np.diff(other.x) / np.diff(heights))[left] / (1 - floor / np.exp(y))
-    return _Readings(x, found, luck * slope[:, None], np.abs(rivals - found).max(axis=0), along[:, 0])
+    return _Interpolated(x, found, seed_effects * slope[:, None], np.abs(alternatives - found).max(axis=0), along[:, 0])
 
 
-def _compute_gaps(base: _Curve, variant: _Curve, freedom: int) -> _Gaps:
-    """At every loss that one frontier measured and the other spans. Neither is ever extended."""
-    ahead, back = _read_off(variant, base), _read_off(base, variant)
+def _compute_gaps(base: _Curve, variant: _Curve, dof: int) -> _Gaps:
+    """At every loss that one frontier measured and the other spans. Neither is extrapolated."""
+    ahead, back = _interpolate(variant, base), _interpolate(base, variant)
     values, along = np.append(ahead.other - ahead.own, back.own - back.other), np.append(ahead.along, back.along)
     return _Gaps(
         np.append(ahead.own, back.other),
         values,
-        np.vstack([ahead.luck, -back.luck]),
-        freedom,
-        np.append(ahead.doubt, back.doubt),
+        np.vstack([ahead.seed_effects, -back.seed_effects]),
+        dof,
+        np.append(ahead.interpolation_error, back.interpolation_error),
         scales=min(len(values), len(values) / 2 + 1),  # where the frontiers lie close, each inner scale is read twice
         between=4 * along @ (1 - along) / max(1, len(along)),
     )
 
 
-def _loss_gaps(base: _Curve, variant: _Curve, freedom: int) -> tuple[_Gaps, float]:
+def _loss_gaps(base: _Curve, variant: _Curve, dof: int) -> tuple[_Gaps, float]:
     """At equal compute, or else scale by scale, or else at the nearest pair. Also gives the ratio of their compute."""
     apart = variant.x[:, None] - base.x
     own, other = np.nonzero(np.abs(apart - apart.flat[np.abs(apart).argmin()]) <= _SAME_COMPUTE)
     if np.abs(apart).min() > _SAME_COMPUTE and len(variant.x) == len(base.x):
         own = other = np.arange(len(base.x))
-    values, luck = variant.y[own] - base.y[other], variant.luck[own] - base.luck[other]
-    return _Gaps(variant.x[own], values, luck, freedom, 0 * values, len(own)), float(np.exp(apart[own, other].mean()))
+    values, seed_effects = variant.y[own] - base.y[other], variant.seed_effects[own] - base.seed_effects[other]
+    return _Gaps(variant.x[own], values, seed_effects, dof, 0 * values, len(own)), float(
+        np.exp(apart[own, other].mean())
+    )
 
 
-def _effect(name: str, base: _Curve, variant: _Curve, freedom: int, notes: list[str]) -> Effect:
+def _effect(name: str, base: _Curve, variant: _Curve, dof: int, notes: list[str]) -> Effect:
     verdicts: dict[int | None, Any] = {1: "better", -1: "worse", 0: "noise", None: "undecided"}
-    losses, compute_ratio = _loss_gaps(base, variant, freedom)
-    gaps, loss_ratio = _compute_gaps(base, variant, freedom), losses.mean()
+    losses, compute_ratio = _loss_gaps(base, variant, dof)
+    gaps, loss_ratio = _compute_gaps(base, variant, dof), losses.mean()
     if not len(gaps.values):
         lower = 1 if loss_ratio.value < 1 else -1
         log_bound = base.x[-1] - variant.x[0] if lower > 0 else base.x[0] - variant.x[-1]
@@ -222,7 +228,7 @@ def _effect(name: str, base: _Curve, variant: _Curve, freedom: int, notes: list[
         for i in np.argsort(gaps.log_flops)
     ]
     if variant.x[-1] > gaps.log_flops.max() + np.log(2):
-        notes = [*notes, "Its largest runs reach a loss that the baseline never does, so they have no multiplier."]
+        notes = [*notes, "Its largest runs margin a loss that the baseline never does, so they have no multiplier."]
     trend = trends[growth.side] if growth else None
     return Effect(
         name, verdicts[multiplier.side], loss_ratio, compute_ratio, multiplier, None, trend, growth, points, notes
@@ -231,24 +237,26 @@ def _effect(name: str, base: _Curve, variant: _Curve, freedom: int, notes: list[
 
 def _settings(name: str, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
     """A variant's runs with their cells and seeds, and the reasons for those left out."""
-    starved = pd.Series(dtype=object)
+    data_limited = pd.Series(dtype=object)
     if {"params", "tokens", "unique_tokens"} <= set(runs):
         fewer = runs["unique_tokens"] < runs.groupby(["params", "tokens"])["unique_tokens"].transform("max")
-        starved = pd.Series("a run of the same size and length had more unique tokens", runs.index[fewer], object)
-    runs, reasons = selection.fresh_and_tuned(runs.drop(starved.index).drop(columns="unique_tokens", errors="ignore"))
-    runs, reasons = with_cells(runs), pd.concat([starved, reasons])
+        data_limited = pd.Series("a run of the same size and length had more unique tokens", runs.index[fewer], object)
+    runs, reasons = selection.fresh_and_tuned(
+        runs.drop(data_limited.index).drop(columns="unique_tokens", errors="ignore")
+    )
+    runs, reasons = with_cells(runs), pd.concat([data_limited, reasons])
     if "seed" not in runs:  # then nothing is paired
         runs["seed"] = [f"{name} {count}" for count in runs.groupby("cell").cumcount()]
-    for _, twins in runs[runs.duplicated(["cell", "seed"], keep=False)].groupby(["cell", "seed"]):
+    for _, duplicates in runs[runs.duplicated(["cell", "seed"], keep=False)].groupby(["cell", "seed"]):
         raise InputError(
-            f"cannot compare the variants: {' and '.join(twins['run'][:2])} have the same variant, size, compute and "
-            "seed. If they differ in something else, keep one kind with --where"
+            f"cannot compare the variants: {' and '.join(duplicates['run'][:2])} have the same variant, size, compute "
+            "and seed. If they differ in something else, keep one kind with --where"
         )
     return runs, reasons
 
 
 def compare(
-    table: Source,
+    table: TableSource,
     *,
     by: str = "variant",
     baseline: str | None = None,
@@ -278,15 +286,13 @@ def compare(
 
     effects = []
     for name in list(frontiers)[1:]:
-        base, variant, freedom = _align(
-            (frontiers[first], frontiers[name]), pd.concat([groups[first][0], groups[name][0]])
-        )
-        notes = [] if freedom else ["With one seed, luck that all scales share cannot be seen. Add two more."]
+        base, variant, dof = _align((frontiers[first], frontiers[name]), pd.concat([groups[first][0], groups[name][0]]))
+        notes = [] if dof else ["With one seed, noise that all scales share cannot be estimated. Add two more seeds."]
         for each in (first, name):
             if each in lost:
-                notes.append(f"{lost[each]} of the runs of {each} did not finish, and the rest may flatter it.")
+                notes.append(f"{lost[each]} of the runs of {each} did not finish, which may bias its result.")
             if edges := frontiers[each].at_edge if selection.is_isoflop_sweep(runs.frame) else None:
                 budgets = ", ".join(number(budget, 2) for budget in edges[:4])
-                notes.append(f"The best size of {each} is at the edge at {budgets} FLOPs, so it could do better there.")
-        effects.append(_effect(name, base, variant, freedom, notes))
+                notes.append(f"At {budgets} FLOPs, the best size of {each} is the smallest or largest one tried.")
+        effects.append(_effect(name, base, variant, dof, notes))
     return Ablation(first, effects, frontiers, runs, runs.listing(*(reasons for _, reasons in groups.values())))

@@ -9,7 +9,8 @@ from scaling.devices.chips import CHIPS
 from scaling.errors import InputError
 from scaling.io.numbers import format_count, number
 from scaling.laws.forecast import FittedLaw, Z, interval
-from scaling.laws.forms import SIZE_DRIFT, Array
+from scaling.laws.forms import SIZE_DRIFT
+from scaling.laws.law import Array
 
 Range = tuple[float, float]
 
@@ -26,10 +27,10 @@ class Allocation:
     tokens_range: Range
     loss: float
     loss_range: Range
-    perplexity: float | None  # none where the loss is not in nats a token
+    perplexity: float | None  # none where the loss is not in nats per token
     perplexity_range: Range | None
     beyond: float  # times the largest run's compute
-    # For a target loss: the budgets at which it is just possible, and nearly sure. None: no budget makes it so.
+    # For a target loss: the budgets at which the ends of the interval reach it. None if no budget does.
     flops_range: tuple[float | None, float | None] | None = None
     note: str | None = None
 
@@ -43,24 +44,24 @@ def chip_flops(chip: str, chips: float, hours: float, mfu: float) -> float:
 
 
 class FlopCount:
-    """FLOPs a token at any size, as the table counts them. In small models that is far from 6N."""
+    """FLOPs per token at any size, as the table counts them. In small models that is far from 6N."""
 
     def __init__(self, runs: pd.DataFrame) -> None:
         ratios = (runs["flops"] / (6 * runs["params"] * runs["tokens"])).groupby(runs["params"]).median()
         self._smallest, self._largest = ratios.index[[0, -1]]
-        # Embeddings and attention fade beside the blocks, as powers of the width. A constant factor stays.
-        narrowness, logs = self._narrowness(ratios.index.to_numpy()), np.log(ratios.to_numpy())
-        larger = narrowness <= max(np.median(narrowness), narrowness[-3:].max())
-        trend = np.polyfit(narrowness[larger], logs[larger], min(1, larger.sum() - 1))
+        # The share of embeddings and attention falls as powers of the width, which leaves a constant factor.
+        inverse_width, logs = self._inverse_width(ratios.index.to_numpy()), np.log(ratios.to_numpy())
+        larger = inverse_width <= max(np.median(inverse_width), inverse_width[-3:].max())
+        trend = np.polyfit(inverse_width[larger], logs[larger], min(1, larger.sum() - 1))
         limit = np.clip(trend[-1], min(0, logs[-1]), max(0, logs[-1]))
-        powers = narrowness[:, None] ** np.arange(3 if len(logs) > 7 else 2, 0, -1)
+        powers = inverse_width[:, None] ** np.arange(3 if len(logs) > 7 else 2, 0, -1)
         self._log_ratio = np.append(np.linalg.lstsq(powers, logs - limit)[0], limit)
 
-    def _narrowness(self, params: Array) -> Array:
+    def _inverse_width(self, params: Array) -> Array:
         return (np.maximum(params, self._smallest) / self._largest) ** (-1 / 3)
 
     def per_token(self, params: Array) -> Array:
-        return 6 * params * np.exp(np.polyval(self._log_ratio, self._narrowness(params)))
+        return 6 * params * np.exp(np.polyval(self._log_ratio, self._inverse_width(params)))
 
     def params(self, per_token: Array) -> Array:
         grid = np.geomspace(self._smallest / 1e6, self._largest * 1e12, 8000)
@@ -81,7 +82,7 @@ class Allocator:
         return {"params": params, "tokens": tokens, "unique_tokens": np.minimum(tokens, self.unique_tokens)}
 
     def best_params(self, points: Array, flops: float) -> Array:
-        """Under each point's law, by grids that close in on the lowest loss."""
+        """For each point's coefficients, by a grid search that narrows in on the lowest loss."""
         runs, width = self.model.problem.runs, 20.0
         centre = np.full((len(points), 1), np.log(runs["params"] * np.sqrt(flops / runs["flops"])).mean())
         for _ in range(5):
@@ -98,7 +99,7 @@ class Allocator:
         runs = self.model.problem.runs
         if not runs["flops"].min() / 1e3 <= flops <= runs["flops"].max() * 1e12:
             raise InputError(
-                f"a budget of {flops:.3g} FLOPs is out of all reach of runs of {runs['flops'].min():.3g} to "
+                f"a budget of {flops:.3g} FLOPs is too far from the runs, which have {runs['flops'].min():.3g} to "
                 f"{runs['flops'].max():.3g}; check its unit"
             )
         best = self.best_params(self.model.points[:1], flops)
@@ -108,9 +109,9 @@ class Allocator:
         note = None
         if not seen.min() <= ratio <= seen.max():
             note = (
-                f"the best run has {format_count(ratio)} tokens a parameter, past the edge of the table's "
+                f"the best run has {format_count(ratio)} tokens per parameter, outside the table's range of "
                 f"{format_count(seen.min())} to {format_count(seen.max())}: add runs with "
-                f"{'more' if ratio > seen.max() else 'fewer'} tokens a parameter"
+                f"{'more' if ratio > seen.max() else 'fewer'} tokens per parameter"
             )
             if min(params, tokens) < 2 or not (self.served or seen.min() / 1e3 < ratio < seen.max() * 1e3):
                 raise InputError(f"the runs do not show a best size for {number(flops, 3)} FLOPs: {note}")
@@ -145,7 +146,9 @@ class Allocator:
         grid = np.linspace(np.log(flops.min() / 100), np.log(flops.max() * 1e9), 40)
         reached = np.array([self._loss(budget) for budget in np.exp(grid)]) <= loss
         if reached[0, 0]:
-            raise InputError(f"a loss of {loss:g} is far above the runs' losses, where the law says nothing")
+            raise InputError(
+                f"a loss of {loss:g} is far above the runs' losses, outside the range where this law is defined"
+            )
 
         def crossing(which: int) -> float | None:
             first = reached[:, which].argmax()

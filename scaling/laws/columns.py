@@ -1,7 +1,7 @@
 """Which column of a user's table holds which quantity."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -76,6 +76,20 @@ _UNITS = {
 }
 
 
+class TypedTable(Table):
+    """A table that this package made, such as a study's runs. Its columns are read by name, with no guessing."""
+
+    @classmethod
+    def of(cls, runs: pd.DataFrame, name: str = "the study") -> "TypedTable":
+        return cls(name, runs.astype(object).where(runs.notna(), None).set_axis(range(1, len(runs) + 1)))
+
+    def numbers(self, column: str, rows: pd.Index | None = None) -> pd.Series:
+        try:
+            return self.cells.loc[self.cells.index if rows is None else rows, column].astype(float)
+        except (TypeError, ValueError):  # an axis of a study may hold text
+            return super().numbers(column, rows)
+
+
 @dataclass(frozen=True)
 class Column:
     header: str
@@ -103,23 +117,41 @@ def is_known(header: str) -> bool:
     return len(header) < 100 and (_split_unit(header)[0] in _KNOWN or bool(held_out_measure(header)))
 
 
-def canonical(mapping: Mapping[str, str]) -> dict[str, str]:
-    """The user's mapping, whose keys may be any usual name of a quantity (`N` for `params`)."""
+def quantity_of(name: str) -> str | None:
+    """`params` for `N` or `num_params`."""
+    return next((quantity for quantity, groups in NAMES.items() if _squash(name) in " ".join(groups).split()), None)
+
+
+def canonical(mapping: Mapping[str, str], arguments: Collection[str] = ()) -> dict[str, str]:
+    """The user's mapping, whose keys may be any usual name of a quantity, or one of a law's `arguments`."""
     result = {}
     for key, header in mapping.items():
-        quantity = next((name for name, groups in NAMES.items() if _squash(key) in " ".join(groups).split()), None)
-        if quantity is None:
-            raise InputError(f"--column {key}={header}: {key!r} is not one of {', '.join(NAMES)}")
-        result[quantity] = header
+        if (name := spelling(key, arguments) or quantity_of(key)) is None:
+            raise InputError(f"--column {key}={header}: {key!r} is not one of {', '.join([*arguments, *NAMES])}")
+        result[name] = header
     return result
+
+
+def spelling(name: str, choices: Collection[str]) -> str | None:
+    """The one choice that equals the name, or else differs from it only in letter case, or else in punctuation."""
+    found = ([choice for choice in choices if plain(choice) == plain(name)] for plain in (str, fold, _squash))
+    return next((matches[0] for matches in found if len(matches) == 1), None)
 
 
 def named(table: Table, header: str) -> str:
     """The table's own spelling of a column's name."""
-    matches = [own for own in table.cells if own == header] or [own for own in table.cells if fold(own) == fold(header)]
-    if len(matches) != 1:
+    if (own := spelling(header, table.cells.columns)) is None:
         raise InputError(f"{table.name} has no column {header!r}; it has {listing(table)}")
-    return matches[0]
+    return own
+
+
+def means_quantity(table: Table, argument: str, quantity: str) -> bool:
+    """An argument `d` is the tokens, unless the table has a column `d` that is plainly something else."""
+    usual, own = NAMES[quantity][0].split(), spelling(argument, table.cells.columns)
+    if own is None or _squash(argument) in usual:
+        return True
+    has_another = any(_split_unit(header)[0] in usual for header in table.cells)
+    return not (has_another or (pd.to_numeric(table.cells[own], errors="coerce") <= 0).any())
 
 
 def listing(table: Table) -> str:
@@ -132,6 +164,8 @@ def find(
     if quantity in mapping:
         header = mapping[quantity]
         return Column(named(table, header), _split_unit(header)[1]) if header else None
+    if isinstance(table, TypedTable):
+        return next((Column(header) for header in (quantity, f"{quantity}_tokens") if header in table.cells), None)
     taken = {fold(header) for header in mapping.values()}
     free = {
         header: _split_unit(header)
@@ -153,7 +187,7 @@ def numbers(table: Table, column: Column, rows: pd.Index) -> pd.Series:
     values = table.numbers(column.header, rows)
     if column.unit == 1:
         return values
-    # 70M under "Params (M)" says its unit twice.
+    # 70M under "Params (M)" gives its unit twice.
     return values * [
         1 if fold(cell)[-1:] in set("kmbgt%") else column.unit for cell in table.cells.loc[rows, column.header]
     ]

@@ -26,7 +26,7 @@ def check_flops(table: Table, runs: pd.DataFrame, origins: Mapping[str, str]) ->
     trend = np.vander(sizes - sizes.mean(), 3)
     residuals = np.log(ratios) - trend @ np.linalg.lstsq(trend, np.log(ratios))[0]
     remedy = (
-        "Correct the table; or trust its tokens with --flops 6nd, its FLOPs with --column tokens=, "
+        "Correct the table, or say what to trust: its tokens with --flops 6nd, its FLOPs with --column tokens=, "
         "or both with --flops exact"
     )
     conflict = f"{table.name}: the columns {headers[0]!r}, {headers[1]!r} and {headers[2]!r} disagree"

@@ -1,6 +1,6 @@
 """`fit`, and what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -9,14 +9,19 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from scaling import plugins
 from scaling.errors import InputError
 from scaling.laws import forecast
 from scaling.laws.allocation import Allocation, Allocator, FlopCount, perplexities
+from scaling.laws.engine import Problem
 from scaling.laws.forecast import Backtest, Candidate, FittedLaw
-from scaling.laws.forms import LAWS, Law, Objective, Weights
-from scaling.laws.reading import Reading, Runs, Source, read_queries, read_runs
-from scaling.laws.selection import check_count
-from scaling.laws.support import objection
+from scaling.laws.forms import find_law
+from scaling.laws.law import FitObjective, Law, Weights
+from scaling.laws.reading import Reading, Runs, TableSource, read_arguments, read_queries, read_runs
+from scaling.laws.search import search
+from scaling.laws.selection import AtEdge, check_count
+from scaling.laws.support import Unsupported, describe_pooling, objection
+from scaling.laws.user_function import UserFunction
 
 MAX_SAMPLES = 100_000
 
@@ -29,6 +34,8 @@ class Fit:
     table: Runs
     reading: Reading
     left_out: pd.DataFrame  # row, run, reason
+    at_edge: Sequence[int] = ()  # the rows left out because their IsoFLOP curve has no interior minimum
+    warnings: Sequence[str] = ()
 
     @property
     def model(self) -> FittedLaw:
@@ -62,23 +69,23 @@ class Fit:
 
     @property
     def backtest(self) -> Backtest | None:
-        """The backtest that reaches nearest to tenfold; none if the smaller runs alone cannot support the law."""
+        """The backtest that is nearest to a tenfold extrapolation, if the smaller runs alone can support the law."""
         return min(self.backtests, key=lambda test: abs(np.log(test.reach / 10)), default=None)
 
     @property
     def outliers(self) -> pd.Series:
-        """The relative errors, by row, of runs that count in the fit and yet lie far from it: often typing slips."""
+        """The errors, by row, of runs that count in the fit and yet lie far from it. They are often typos."""
         errors, weights = self.model.errors[0], self.model.weights[0]
         far = np.abs(errors) > max(0.05, 10 * np.median(np.abs(errors)))
         far &= (weights >= np.median(weights) / 3) & ("run" in self.points)
-        return pd.Series(np.expm1(-errors[far]), index=self.points.index[far])
+        return pd.Series(self.model.as_fraction(-errors[far]), index=self.points.index[far])
 
     @cached_property
     def _flop_count(self) -> FlopCount:
         return FlopCount(self.table.frame)
 
-    def predict(self, table: Source) -> pd.DataFrame:
-        """For each row of sizes, in order: the forecast, and `low` and `high`, the ends of its 90% interval."""
+    def predict(self, table: TableSource) -> pd.DataFrame:
+        """For each row of inputs, in order: the prediction, and `low` and `high`, the ends of its 90% interval."""
         at = read_queries(table, self.reading, self.table, self.model.law.inputs)
         given = {"params", "tokens", "flops"}.intersection(at)
         if len(given) == 2 and "tokens" in self.table.frame and "params" in self.table.frame:
@@ -91,34 +98,37 @@ class Fit:
         for model in self.models:
             target, prefix = model.law.target, "" if model is self.model else f"{model.law.target}_"
             values = np.array(model.predict(at))
-            for row in at.index[~(np.isfinite(values).all(axis=0) & (values[0] > 0))]:
-                raise InputError(f"row {row} lies so far from the runs that the law gives no {target} there")
+            for row in at.index[~(np.isfinite(values).all(axis=0) & ((values[0] > 0) | (not model.law.relative)))]:
+                raise InputError(f"row {row} is outside the range where this law gives a valid {target}")
             answer[[target, f"{prefix}low", f"{prefix}high"]] = values.T
             if target == "loss" and self.table.loss_is_nats:
                 answer[["perplexity", "perplexity_low", "perplexity_high"]] = perplexities(values).T
-            if target == "error":
+            if target == "error" and not model.law.is_generic:
                 answer["high"] = answer["high"].clip(upper=1)
                 answer[["accuracy", "accuracy_low", "accuracy_high"]] = 1 - answer[["error", "high", "low"]].to_numpy()
-        return answer.reset_index(drop=True)
+        return answer.reset_index(drop=True).rename(columns=self.table.arguments)
 
     @property
     def can_plan(self) -> bool:
-        return self.model.law.target == "loss" and len(self.model.law.inputs) > 1
+        return self.model.law.can_plan
 
     @cached_property
     def size_exponent(self) -> tuple[float, float, float] | None:
         """The power of compute by which the best size grows across the table, and the ends of its interval."""
         if not self.can_plan:
             return None
-        planner, points = Allocator(self.model, self._flop_count), np.vstack([self.model.plausible, self.model.draws])
+        allocator, points = Allocator(self.model, self._flop_count), np.vstack([self.model.plausible, self.model.draws])
         least, most = self.points["flops"].min(), self.points["flops"].max()
-        slopes = np.log(planner.best_params(points, most) / planner.best_params(points, least)) / np.log(most / least)
+        slopes = np.log(allocator.best_params(points, most) / allocator.best_params(points, least)) / np.log(
+            most / least
+        )
         return float(slopes[0]), *forecast.interval_with(*np.split(slopes, [len(self.model.plausible)]))
 
-    def _planner(self, served: float, unique_tokens: float | None) -> Allocator:
+    def _allocator(self, served: float, unique_tokens: float | None) -> Allocator:
         if not self.can_plan:
             raise InputError(
-                f"--law {self.law} does not give loss by both size and tokens; leave --law out to size a run"
+                f"--law {self.law} does not give the loss from parameters and tokens alone; "
+                "leave --law out to size a run"
             )
         if unique_tokens is not None and not ("unique_tokens" in self.model.law.inputs and unique_tokens > 0):
             raise InputError("--unique-tokens must be above 0, and needs --law repeated")
@@ -134,15 +144,17 @@ class Fit:
 
     def for_budget(self, flops: float, *, served: float = 0, unique_tokens: float | None = None) -> Allocation:
         """The run with the lowest loss for these FLOPs, which also pay for serving `served` tokens."""
-        return self._planner(served, unique_tokens).for_budget(float(flops))
+        return self._allocator(served, unique_tokens).for_budget(float(flops))
 
     def for_loss(self, loss: float, *, served: float = 0, unique_tokens: float | None = None) -> Allocation:
         """The run that reaches this loss for the fewest FLOPs, those of serving `served` tokens included."""
-        planner = self._planner(served, unique_tokens)
-        flops, hopeful, sure = planner.budgets_for(loss)
+        allocator = self._allocator(served, unique_tokens)
+        flops, low, high = allocator.budgets_for(loss)
         if flops is None:
-            raise InputError(f"by this law, even a billion times the largest run does not reach a loss of {loss:g}")
-        return replace(planner.for_budget(flops), flops_range=(hopeful, sure))
+            raise InputError(
+                f"by this law, even a billion times the compute of the largest run does not reach a loss of {loss:g}"
+            )
+        return replace(allocator.for_budget(flops), flops_range=(low, high))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -160,6 +172,9 @@ class Fit:
             "columns": self.table.origins,
             "runs": len(self.table.names) - len(self.left_out),
             "mean_error": self.model.mean_error,
+            "r_squared": self.model.r_squared,
+            "errors": "relative" if self.model.law.relative else "standard deviations",
+            "warnings": list(self.warnings),
             "backtest": asdict(self.backtest) if self.backtest else None,
             "backtests": [asdict(test) for test in self.backtests],
             "outliers": [{"row": row, "off_by": error} for row, error in self.outliers.items()],
@@ -168,7 +183,7 @@ class Fit:
 
 
 def fit(
-    table: Source,
+    table: TableSource,
     law: str | None = None,
     *,
     columns: Mapping[str, str] | None = None,
@@ -182,21 +197,22 @@ def fit(
 ) -> Fit:
     """Fits a scaling law to a DataFrame, a file or a study's folder. Raises InputError if the runs cannot support it.
 
-    With no `law`, it uses the form of L(N, D) that forecasts this table best. `columns` maps quantities to headers,
-    as in {"loss": "val/c4"}, and `where` keeps the rows with given values. `params` (total, nonembed, with_head) and
-    `flops` (exact, 6nd) choose the counts. `objective` and `weights` replace the law's own.
+    With no `law`, it uses the form of L(N, D) that forecasts this table best. `columns` maps quantities, or the
+    arguments of your own law, to headers, as in {"loss": "val/c4"}. `where` keeps the rows with given values. `params`
+    (total, nonembed, with_head) and `flops` (exact, 6nd) choose how those are counted. `objective` and `weights`
+    override the law's own.
     """
     if not (20 <= samples <= MAX_SAMPLES and seed >= 0):
         raise InputError(f"--samples must be from 20 to {MAX_SAMPLES:,}, and --seed at least 0")
     laws = _laws(law, objective, weights)
     name, simplest = next(iter(laws.items()))
     reading = Reading(columns or {}, {key: str(value) for key, value in (where or {}).items()}, params, flops)
+    if simplest.select is None:
+        return _fit_generic(name, simplest, table, reading, samples, seed)
     runs = read_runs(table, reading, (*simplest.inputs, simplest.target, *simplest.needs))
     points, reasons = simplest.select(runs.frame) if len(runs.frame) else (runs.frame, pd.Series(dtype=object))
     left_out = runs.listing(reasons)
-    check_count(points)
-    if problem := objection(simplest, points):
-        raise InputError("\n".join([f"cannot fit {law or 'a law'}: {problem}.", *describe_left_out(left_out)]))
+    _check_support(law or "a law", simplest, points, left_out)
 
     # In a fixed order, so that the order of the table's rows changes nothing.
     points = points.sort_values([*simplest.inputs, simplest.target])
@@ -205,38 +221,74 @@ def fit(
         name, model, candidates = forecast.choose(laws, weightings, points, samples, seed)
     else:
         model, candidates = forecast.fit_law(simplest, points, samples, seed), []
-    _check_trend(model)
-    companion = simplest.companion
-    companions = (
-        [forecast.fit_law(companion, points, samples, seed)] if companion and companion.target in points else []
-    )
-    return Fit(name, (model, *companions), candidates, runs, reading, left_out)
+    if model.law.target in ("loss", "error") and not _explains_runs(model):
+        raise Unsupported(
+            "a law",
+            f"the {model.law.target} does not fall with scale, or falls by less than it scatters. Check the columns, "
+            "or add runs over a wider range of compute",
+        )
+    models = [model]
+    if simplest.companion and simplest.companion.target in points:
+        models.append(forecast.fit_law(simplest.companion, points, samples, seed))
+    at_edge = [row for row, reason in reasons.items() if isinstance(reason, AtEdge)]
+    return Fit(name, tuple(models), candidates, runs, reading, left_out, at_edge)
+
+
+def _fit_generic(name: str, law: Law, table: TableSource, reading: Reading, samples: int, seed: int) -> Fit:
+    definition, arguments = plugins.find("law", name), [*law.inputs, law.target]
+    if not (law.inputs and law.coefficients) or len({*arguments, "run", "low", "high"}) < len(arguments) + 3:
+        raise InputError(
+            f"{definition} needs columns as its plain arguments, then `*`, then its coefficients, as in "
+            "`def law(params, *, A, alpha)`. No column may be its target, or be called run, low or high"
+        )
+    runs = read_arguments(table, reading, arguments)
+    *inputs, target = runs.arguments
+    formula = law.formula or f"{law.target} = {UserFunction(definition).expression()}"
+    law = replace(law, inputs=tuple(inputs), target=target, formula=formula)
+    points, left_out = runs.frame.sort_values([*inputs, target]), runs.listing()
+    _check_support(name, law, points, left_out)
+    if points[target].nunique() == 1:
+        raise Unsupported(name, f"the {target} is the same in every row")
+    law, warnings = search(law, definition, points)
+    problem = Problem(law, points)
+    errors = problem.residuals(problem.solve(np.ones((1, len(points))))[0])
+    pooling = describe_pooling(runs.unread, points[inputs], errors)
+    _check_support(name, law, points, left_out, pooling)
+    model = forecast.fit_law(law, points, samples, seed)
+    explained = f"the law explains {max(0, model.r_squared):.0%} of the variance of the {target}"
+    if not _explains_runs(model):
+        raise Unsupported(name, " ".join([f"at best, {explained}. Check its form and its columns.", *pooling]))
+    if model.r_squared < 0.9:
+        warnings.append(f"The fit is loose: {explained}.")
+    return Fit(name, (model,), [], runs, reading, left_out, warnings=pooling + warnings)
 
 
 def _laws(law: str | None, objective: str | None, weights: str | None) -> dict[str, Law]:
-    options = (
-        ("law", law, LAWS),
-        ("objective", objective, get_args(Objective)),
-        ("weights", weights, get_args(Weights)),
-    )
-    for option, value, choices in options:
-        if value is not None and value not in choices:
-            raise InputError(f"--{option} is one of {', '.join(choices)}, not {value!r}")
-    if law and weights == "frontier" and (LAWS[law].target != "loss" or len(LAWS[law].inputs) < 2):
-        raise InputError(f"--weights frontier is for laws of loss by size and tokens, which {law} is not")
     changes: dict[str, Any] = {"objective": objective, "weights": weights}
-    changes = {key: value for key, value in changes.items() if value}
-    return {name: replace(LAWS[name], **changes) for name in ([law] if law else chain(*forecast.CANDIDATES.values()))}
+    changes = {key: value for key, value in changes.items() if value is not None}
+    names = chain(*forecast.CANDIDATES.values()) if law is None else [law]
+    laws = {name.lower(): replace(find_law(name), **changes) for name in names}
+    for each in laws.values():
+        for option, choices in (("objective", get_args(FitObjective)), ("weights", get_args(Weights))):
+            if getattr(each, option) not in (None, *choices):
+                raise InputError(f"--{option} is one of {', '.join(choices)}, not {getattr(each, option)!r}")
+    return laws
 
 
-def _check_trend(model: FittedLaw) -> None:
-    if model.law.target in ("loss", "error"):
-        observed = np.log(model.problem.runs[model.law.target].to_numpy())
-        if np.median(np.abs(model.errors[0])) >= 0.7 * np.abs(observed - np.median(observed)).mean():
-            raise InputError(
-                f"cannot fit a law: the {model.law.target} does not fall with scale as a law would have it, or not by "
-                "more than it scatters. Check the columns, or add runs over a wider range of compute"
-            )
+def _check_support(
+    name: str, law: Law, points: pd.DataFrame, left_out: pd.DataFrame, notes: Sequence[str] = ()
+) -> None:
+    check_count(points)
+    if law.weights == "frontier" and not law.can_plan:
+        raise InputError(f"--weights frontier is for laws of the loss in parameters and tokens, which {name} is not")
+    if problem := objection(law, points):
+        raise Unsupported(name, "\n".join([f"{problem}.", *notes, *describe_left_out(left_out)]))
+
+
+def _explains_runs(model: FittedLaw) -> bool:
+    observed = model.problem.runs[model.law.target].to_numpy()
+    observed = np.log(observed) if model.law.relative else observed / model.problem.target_unit
+    return bool(np.median(np.abs(model.errors[0])) < 0.7 * np.abs(observed - np.median(observed)).mean())
 
 
 def describe_left_out(left_out: pd.DataFrame, most: int = 12) -> list[str]:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from scaling.laws.engine import Problem
-from scaling.laws.forms import LAWS, Array, Law, Weights
-from scaling.laws.selection import budgets, on_frontier
+from scaling.laws.forms import find_law
+from scaling.laws.law import Array, Law, Weights
+from scaling.laws.selection import SAME_SIZE, budgets, clusters, on_frontier
 from scaling.laws.support import objection
 
 LEVEL = 0.9
@@ -20,9 +21,9 @@ _CUTS = (1.5, 3, 10, 30)  # a backtest keeps the runs that are at least this man
 # The laws that are compared by default, by the fewest runs that allow it. The tied law is a last resort, since it
 # assumes the very thing that a sweep is run to measure: how to split compute between size and tokens.
 CANDIDATES = {5: ("tied",), 8: ("chinchilla",), 12: ("chinchilla", "coupled")}
-_USUAL_FLOOR, _FLOOR_SPREAD = 0.7, 0.1  # of the best loss; on eight public tables E is 0.67 to 0.77 of it
+_USUAL_FLOOR, _FLOOR_SPREAD = 0.7, 0.1  # the prior on E over the best loss, which is 0.67 to 0.77 on eight tables
 _FLOORS_TRIED = 8
-_RUNS_ALIKE = 5  # a wrong form errs alike on neighbouring runs, so this many count as one against the prior
+_CORRELATED_RUNS = 5  # a wrong form gives neighbouring runs similar errors, so this many count as one observation
 _CHI_SQUARE_95 = 3.84  # for one coefficient
 
 
@@ -31,40 +32,43 @@ class Backtest:
     fitted: int  # runs
     held_out: int
     reach: float  # how many times larger the largest held-out run is than the largest fitted one
-    error: float  # mean size of the relative errors, by the worth of each run
+    error: float  # the weighted mean of the absolute errors
     largest_error: float  # signed, at the best of the largest runs; above zero, the forecast was too high
 
 
-def _scale(law: Law, runs: pd.DataFrame) -> Array:
-    """What makes a run large."""
+def run_scale(law: Law, runs: pd.DataFrame) -> Array:
+    """How large each run is. All are equally large if no input of the law says."""
     if law.inputs == ("loss",):
         return runs["loss"].to_numpy() ** -20.0  # as compute, by Kaplan's L(C)
-    if law.inputs in (("params",), ("tokens",)):
-        return runs[law.inputs[0]].to_numpy()
+    sizes = [name for name in law.inputs if name in ("params", "tokens", "flops")]
+    if len(sizes) < 2 and "flops" not in sizes:
+        return runs[sizes[0]].to_numpy() if sizes else np.ones(len(runs))
     return budgets(runs).fillna(runs["flops"]).to_numpy()
 
 
 def _folds(law: Law, runs: pd.DataFrame) -> Array:
     """Which runs each fit sees: first all of them, then fewer and smaller ones."""
-    scale = _scale(law, runs)
+    scale = run_scale(law, runs)
     folds = [np.ones(len(runs), bool)]
     for cut in _CUTS:
         kept = scale <= 1.05 * scale.max() / cut
-        if kept.sum() < folds[-1].sum() and objection(law, runs[kept]) is None:
+        # Two sizes that vary a little with another input determine a curve in theory, but not in practice.
+        has_sizes = not law.is_generic or clusters(pd.Series(scale[kept]), SAME_SIZE).nunique() >= 3
+        if kept.sum() < folds[-1].sum() and has_sizes and objection(law, runs[kept]) is None:
             folds.append(kept)
     return np.array(folds)
 
 
 def frontier_weights(runs: pd.DataFrame, folds: Array) -> Array:
-    """Most weight to the runs that are most like a run worth forecasting: large, and near the best use of compute.
+    """Most weight goes to the runs that resemble the one to forecast: large, and nearly compute-optimal.
 
-    A run's weight is the root of its compute, times the square of its efficiency: the share of its compute with
-    which the frontier reaches the same loss. Losses come from a first fit, so that no run gains weight by luck.
+    A run's weight is the square root of its compute times the square of its efficiency, the share of its compute with
+    which the frontier reaches the same loss. The losses come from a pilot fit, so that noise gives no run more weight.
     """
     flops = np.log(runs["flops"].to_numpy())
-    scale = _scale(LAWS["coupled"], runs)
+    scale = run_scale(find_law("coupled"), runs)
     by_compute = folds * np.exp((flops - flops.max()) / 2)
-    pilot = Problem(LAWS["coupled" if folds[-1].sum() > 6 else "tied"], runs)
+    pilot = Problem(find_law("coupled" if folds[-1].sum() > 6 else "tied"), runs)
     weights = by_compute.copy()
     for row, kept, fitted in zip(weights, folds, pilot.predict(pilot.solve(by_compute), runs), strict=True):
         x, y = flops[kept], np.log(fitted[kept])
@@ -81,30 +85,30 @@ def _effective_count(weights: Array) -> float:
 
 
 def _deviance(weights: Array, error: Array | float, least_error: float) -> Array | float:
-    """Twice a log likelihood ratio, for errors with Laplace's distribution, which Huber's loss nearly assumes."""
+    """Twice a log likelihood ratio, for Laplace errors, which the Huber loss nearly assumes."""
     return 2 * _effective_count(weights) * np.log((error + 1e-7) / (least_error + 1e-7))
 
 
 def _refit_with_floors(problem: Problem, point: Array, weights: Array, floors: Array) -> Array:
-    """For each floor, the best point that has it as its E."""
+    """For each value of the irreducible loss E, the best point that has it."""
     starts = np.tile(point, (len(floors), 1))
     starts[:, problem.law.coefficients.index("E")] = np.log(floors)
-    return replace(problem, holds_floor=True).descend(starts, np.tile(weights, (len(floors), 1)))[0]
+    return replace(problem, fixed=["E"]).descend(starts, np.tile(weights, (len(floors), 1)))[0]
 
 
-def _lean_to_usual_floor(problem: Problem, point: Array, weights: Array) -> Array:
-    """A short sweep hardly shows E, on which a forecast hangs.
+def _with_floor_prior(problem: Problem, point: Array, weights: Array) -> Array:
+    """A forecast depends strongly on the irreducible loss E, which a short sweep barely constrains.
 
-    This gives the likeliest point under a prior on E, then those at the ends of the range that the prior leaves open.
+    This gives the posterior mode under a prior on E, then the points at the ends of the range that it leaves open.
     """
-    least = problem.predict(point, problem.runs).min()  # by the law, since the least in the table may be a slip
+    least = problem.predict(point, problem.runs).min()  # by the law, since the table's lowest may be a typo
     shares = np.linspace(problem.coefficients(point)["E"] / least, _USUAL_FLOOR, _FLOORS_TRIED + 1)
     tried = np.vstack([point, _refit_with_floors(problem, point, weights, shares[1:] * least)])
     errors = np.average(np.abs(problem.residuals(tried)), axis=1, weights=weights)
-    surprise = _deviance(weights, errors, errors[0]) / _RUNS_ALIKE + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2
-    best = np.nanargmin(surprise)
-    doubt = Z * _FLOOR_SPREAD * np.sqrt(best / _FLOORS_TRIED)  # the share of the way that E moved is the prior's weight
-    ends = np.clip(shares[best] + np.array([-doubt, doubt]), 1e-9, max(0.95, shares[best])) * least
+    penalty = _deviance(weights, errors, errors[0]) / _CORRELATED_RUNS + ((shares - _USUAL_FLOOR) / _FLOOR_SPREAD) ** 2
+    best = np.nanargmin(penalty)
+    margin = Z * _FLOOR_SPREAD * np.sqrt(best / _FLOORS_TRIED)  # the further E moved, the more the prior decided it
+    ends = np.clip(shares[best] + np.array([-margin, margin]), 1e-9, max(0.95, shares[best])) * least
     return np.vstack([tried[best], *(_refit_with_floors(problem, tried[best], weights, ends) if best else ())])
 
 
@@ -112,10 +116,10 @@ def _lean_to_usual_floor(problem: Problem, point: Array, weights: Array) -> Arra
 class FittedLaw:
     problem: Problem
     weights: Array  # a row for the whole fit, then one for each backtest
-    worth: Array  # how much each run counts when a backtest forecasts it
+    test_weights: Array  # how much each run counts when a backtest forecasts it
     samples: int
     seed: int
-    leans_to_usual_floor: bool = False
+    has_floor_prior: bool = False
 
     @property
     def law(self) -> Law:
@@ -127,9 +131,9 @@ class FittedLaw:
 
     @cached_property
     def plausible(self) -> Array:
-        """The whole fit's point, then any that an interval must hold, which the bootstrap cannot find."""
+        """The full fit's point, then any others that an interval must include but that the bootstrap cannot find."""
         point = self._solved[0]
-        return _lean_to_usual_floor(self.problem, point, self.weights[0]) if self.leans_to_usual_floor else point[None]
+        return _with_floor_prior(self.problem, point, self.weights[0]) if self.has_floor_prior else point[None]
 
     @cached_property
     def points(self) -> Array:
@@ -138,9 +142,28 @@ class FittedLaw:
 
     @cached_property
     def errors(self) -> Array:
-        """Log of predicted over observed, for each fit and run."""
+        """For each fit and run."""
         runs = self.problem.runs
-        return np.log(np.maximum(self.problem.predict(self.points, runs), 1e-12) / runs[self.law.target].to_numpy())
+        return self._error(self.problem.predict(self.points, runs), runs[self.law.target].to_numpy())
+
+    @np.errstate(all="ignore")
+    def _error(self, predicted: Array, observed: Array) -> Array:
+        if self.law.relative:
+            return np.log(np.fmax(predicted, 1e-12 * np.minimum(observed, 1)) / observed)
+        return np.nan_to_num((predicted - observed) / self.problem.target_unit, nan=1e6, posinf=1e6, neginf=-1e6)
+
+    def _shifted(self, values: Array, errors: Array) -> Array:
+        return values * np.exp(errors) if self.law.relative else values + errors * self.problem.target_unit
+
+    def as_fraction(self, errors: Array) -> Array:
+        """Of the value, or, where errors are not relative, of the target's standard deviation."""
+        return np.expm1(errors) if self.law.relative else errors
+
+    @property
+    def r_squared(self) -> float:
+        observed = self.problem.runs[self.law.target].to_numpy()
+        errors = self.problem.predict(self.points[0], self.problem.runs) - observed
+        return float(1 - np.mean(errors**2) / observed.var()) if np.ptp(observed) else 0.0
 
     @property
     def mean_error(self) -> float:
@@ -148,17 +171,17 @@ class FittedLaw:
 
     @cached_property
     def backtests(self) -> list[Backtest]:
-        scale = _scale(self.law, self.problem.runs)
-        largest = np.lexsort((self.problem.runs["loss"], -scale))[0]
+        scale = run_scale(self.law, self.problem.runs)
+        largest = np.lexsort((self.problem.runs.get("loss", scale), -scale))[0]
         return [
             Backtest(
                 fitted=int(kept.sum()),
                 held_out=int((~kept).sum()),
                 reach=float(scale.max() / scale[kept].max()),
-                error=float(np.average(np.abs(errors[~kept]), weights=self.worth[~kept])),
+                error=float(np.average(np.abs(errors[~kept]), weights=self.test_weights[~kept])),
                 largest_error=float(errors[largest]),
             )
-            for kept, errors in zip(self.weights[1:] > 0, np.expm1(self.errors[1:]), strict=True)
+            for kept, errors in zip(self.weights[1:] > 0, self.as_fraction(self.errors[1:]), strict=True)
         ]
 
     @property
@@ -173,7 +196,7 @@ class FittedLaw:
         """The bootstrap's points."""
         random = np.random.default_rng(self.seed)
         count, size = len(self.problem.runs), len(self.law.coefficients)
-        residuals, start = self.problem.residuals(self.points[0]), self.problem.revived(self.points[0])
+        residuals, start = self.problem.residuals(self.points[0]), self.problem.restarted(self.points[0])
         blocks = []
         for block in np.array_split(np.arange(self.samples), 1 + self.samples * count // 1_000_000):
             shape = (len(block), count)
@@ -182,23 +205,29 @@ class FittedLaw:
                 # Rubin's Bayesian bootstrap: unlike resampling rows, it never drops a size that the law needs.
                 weights = weights * random.exponential(size=shape)
             else:
-                # So few runs cannot show their own scatter by reweighting. Draw new noise, of uncertain size.
-                doubt = np.sqrt((count - size) / random.chisquare(count - size, (len(block), 1)))
-                shifts = residuals + self._scatter(residuals) * doubt * random.normal(size=shape)
+                # Reweighting so few runs understates their scatter. This is a parametric bootstrap instead.
+                noise_factor = np.sqrt((count - size) / random.chisquare(count - size, (len(block), 1)))
+                shifts = residuals + self._scatter(residuals) * noise_factor * random.normal(size=shape)
             blocks.append(self.problem.descend(np.tile(start, (len(block), 1)), weights, shifts, 1e-6)[0])
         return np.concatenate(blocks)
 
     def coefficients(self, points: Array) -> dict[str, Array]:
         values = self.problem.coefficients(points)
-        if "E" in values:  # the search works on its logarithm, which never quite reaches 0
+        if "E" in values and not self.law.is_generic:  # the solver works on its logarithm, which never reaches 0
             values["E"] = np.where(values["E"] < 1e-4 * self.problem.runs[self.law.target].min(), 0.0, values["E"])
         return values | {name: values[other] for name, other in self.law.same.items()}
 
     def _coordinates(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:
-        return np.column_stack([np.log10(np.asarray(at[name], float)) for name in self.law.inputs])
+        """A unit is a factor of ten, or the whole range of the runs in an input that is not always positive."""
+        coordinates = []
+        for name in self.law.inputs:
+            seen, asked = self.problem.runs[name].to_numpy(), np.asarray(at[name], float)
+            logs = np.log10(np.where(asked > 0, asked, seen.min() / 100)) if seen.min() > 0 else None
+            coordinates.append(asked / (np.ptp(seen) or 1) if logs is None else logs)
+        return np.column_stack(coordinates)
 
     def distance(self, at: Mapping[str, Array] | pd.DataFrame, kept: Array | slice = slice(None)) -> Array:
-        """Tenfold steps beyond the runs, in any input, or in the product or the ratio of two."""
+        """How many factors of ten a row lies beyond the runs: in any input, or in the product or ratio of two."""
         axes = np.eye(len(self.law.inputs))
         pairs = [first + sign * second for first, second in itertools.combinations(axes, 2) for sign in (1, -1)]
         directions = np.array([*axes, *pairs]).T
@@ -210,25 +239,25 @@ class FittedLaw:
         return self._scatter(self.errors[0])
 
     def _scatter(self, residuals: Array) -> float:
-        """The standard deviation of runs about the law, allowing for the part that fitting hides."""
+        """The standard deviation of runs about the law, corrected for the fitted coefficients."""
         size = len(self.law.coefficients)
         if self.law.objective != "huber":
             return float(np.sqrt(np.average(residuals**2, weights=self.weights[0]) / (1 - size / len(residuals))))
-        # Huber's fit passes through about as many runs as it has coefficients. Of the rest, take the mean size,
-        # which one wild run moves less than it does the mean square.
+        # A Huber fit passes through about as many runs as it has coefficients. For the rest, take the mean absolute
+        # error, which an outlier affects less than the mean square.
         free = np.argsort(np.abs(residuals))[size:]
         return float(np.sqrt(np.pi / 2) * np.average(np.abs(residuals[free]), weights=self.weights[0][free]))
 
     @cached_property
     def drift(self) -> float:
-        """Error for each tenfold step beyond the runs: the law's usual figure, pooled with this table's backtests."""
-        missed = travelled = 0.0
+        """The error of each tenfold extrapolation: the law's prior, pooled with this table's backtests."""
+        squared_errors = squared_distances = 0.0
         for kept, errors in zip(self.weights[1:] > 0, self.errors[1:], strict=True):
-            weights = self.worth[~kept] / self.worth[~kept].sum() * kept.mean() ** 2
-            missed += weights @ np.maximum(errors[~kept] ** 2 - self.noise**2, 0)
-            travelled += weights @ self.distance(self.problem.runs, kept)[~kept] ** 2
+            weights = self.test_weights[~kept] / self.test_weights[~kept].sum() * kept.mean() ** 2
+            squared_errors += weights @ np.maximum(errors[~kept] ** 2 - self.noise**2, 0)
+            squared_distances += weights @ self.distance(self.problem.runs, kept)[~kept] ** 2
         usual = 0.046**2 if self.law.inputs == ("loss",) else 1.0  # it counts as one backtest of tenfold compute
-        return float(np.sqrt((usual * self.law.drift**2 + missed) / (usual + travelled)))
+        return float(np.sqrt((usual * self.law.drift**2 + squared_errors) / (usual + squared_distances)))
 
     def _local_noise(self, at: Mapping[str, Array] | pd.DataFrame) -> Array:
         """Where the law misses the nearest runs, as it does badly undertrained ones, it will miss a new one too."""
@@ -237,34 +266,37 @@ class FittedLaw:
         return np.maximum(self.noise, np.sqrt((self.errors[0][nearest] ** 2).mean(axis=1)))
 
     @cached_property
-    def _with_low_usual_floor(self) -> Array | None:
-        """A short sweep can miss the floor altogether, and no bootstrap of its runs will find it."""
+    def _with_low_floor(self) -> Array | None:
+        """A short sweep can underestimate E badly, and no bootstrap of its runs will show that."""
         floor = (_USUAL_FLOOR - _FLOOR_SPREAD) * self.problem.runs[self.law.target].min()
-        if self.coefficients(self.points[0]).get("E", floor) >= floor:
+        if self.law.is_generic or self.coefficients(self.points[0]).get("E", floor) >= floor:
             return None
         return _refit_with_floors(self.problem, self.points[0], self.weights[0], np.array([floor]))[0]
 
+    @np.errstate(all="ignore")
     def predict(self, at: Mapping[str, Array] | pd.DataFrame) -> tuple[Array, Array, Array]:
-        """The value and the two ends of its interval, which joins noise, unsure coefficients and drift."""
+        """The value and the two ends of its interval, which combines noise, the bootstrap and drift."""
         at = pd.DataFrame({name: np.asarray(at[name], float) for name in self.law.inputs})
         value = self.problem.predict(self.points[0], at)
         blocks = [at[i : i + 200] for i in range(0, len(at), 200)]
-        ends = np.hstack([interval(self.problem.predict(self.draws, block)) for block in blocks])
-        noise = np.hstack([self._local_noise(block) for block in blocks])
-        with np.errstate(all="ignore"):
-            below, above = np.log(np.maximum(ends, 1e-12) / value)
-        rest = Z * np.hypot(noise, self.drift * self.distance(at))
-        low, high = value / np.exp(np.hypot(below.clip(max=0), rest)), value * np.exp(np.hypot(above.clip(0), rest))
-        if (point := self._with_low_usual_floor) is not None:
+        draws = (self.problem.predict(self.draws, block) for block in blocks)
+        # A law of the user's may be undefined here under some of the bootstrap's coefficients.
+        ends = np.hstack(
+            [interval(np.where(np.isnan(own), value[rows.index], own)) for own, rows in zip(draws, blocks, strict=True)]
+        )
+        below, above = self._error(ends, value)
+        rest = Z * np.hypot(np.hstack([self._local_noise(block) for block in blocks]), self.drift * self.distance(at))
+        low, high = self._shifted(value, np.array([-np.hypot(below.clip(max=0), rest), np.hypot(above.clip(0), rest)]))
+        if (point := self._with_low_floor) is not None:
             high = np.where(self.distance(at) > 0, np.maximum(high, self.problem.predict(point, at)), high)
         return value, low, high
 
 
-def student(freedom: float) -> float:
-    """What `Z` becomes with so many degrees of freedom."""
+def t_quantile(degrees_of_freedom: float) -> float:
+    """The counterpart of `Z` in Student's t distribution."""
     from scipy.special import stdtrit
 
-    return stdtrit(freedom, (1 + LEVEL) / 2)
+    return stdtrit(degrees_of_freedom, (1 + LEVEL) / 2)
 
 
 def interval(draws: Array) -> Array:
@@ -310,4 +342,4 @@ def choose(
             models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model
     # A tie goes to the earlier candidate.
     best = min(models, key=lambda candidate: (candidate.ruled_out, round(candidate.backtest_error or 0, 6)))
-    return best.law, replace(models[best], leans_to_usual_floor=True), list(models)
+    return best.law, replace(models[best], has_floor_prior=True), list(models)

@@ -1,4 +1,4 @@
-"""The least loss that a set of runs reached for each amount of compute, and how its seeds moved it."""
+"""The lowest loss that a set of runs reached for each amount of compute, and how it varies with the seed."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ from scaling.laws import selection
 class Frontier:
     log_flops: np.ndarray  # rising
     log_loss: np.ndarray  # falling
-    # A row a point and a column a seed. The squares of a row add up to the variance of its mean log loss.
-    luck: pd.DataFrame
-    unseen: np.ndarray  # the share of each point that rests on runs with no second seed
+    # One row per point and one column per seed. The squares of a row add up to the variance of its mean log loss.
+    seed_effects: pd.DataFrame
+    unreplicated: np.ndarray  # the share of each point that rests on runs with no second seed
     at_edge: list[float]  # the budgets whose best size is their smallest or largest
 
 
@@ -26,15 +26,12 @@ def with_cells(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _best_size(curve: pd.DataFrame) -> pd.Series:
-    """The weights of a budget's cells in its least loss. A parabola's minimum owes less to luck and to the grid."""
+    """The weights of a budget's cells in its lowest loss. A parabola's minimum is less noisy than the best run."""
     best = curve["loss"].argmin()
     if 0 < best < len(curve) - 1:
         near = selection.parabola(curve)[1]
-        sizes = np.log(near["params"] / curve["params"].iloc[best]).to_numpy()
-        fitting = np.linalg.pinv(np.vander(sizes, 3))
-        bend, slope, _ = fitting @ np.log(near["loss"].to_numpy())
-        if bend > 0 and sizes[0] < (lowest := -slope / (2 * bend)) < sizes[-1]:
-            return pd.Series([lowest**2, lowest, 1] @ fitting, near.index)
+        if lowest := selection.vertex(*np.log(near[["params", "loss"]].to_numpy().T)):
+            return pd.Series(lowest[1], near.index)
     return pd.Series(1.0, curve.index[[best]])
 
 
@@ -55,15 +52,15 @@ def frontier(runs: pd.DataFrame) -> Frontier:
     order = np.flatnonzero(kept)[np.argsort(x[kept])]
     order = order[y[order] < np.minimum.accumulate([np.inf, *y[order]])[:-1]]
 
-    apart = runs.pivot(index="cell", columns="seed", values="log_loss").sub(cells["log_loss"], axis=0)
-    luck = apart.div(np.sqrt(seeds * (seeds - 1)), axis=0).fillna(0)
+    deviations = runs.pivot(index="cell", columns="seed", values="log_loss").sub(cells["log_loss"], axis=0)
+    seed_effects = deviations.div(np.sqrt(seeds * (seeds - 1)), axis=0).fillna(0)
     at_edge = [
         budget for budget, curve in curves.items() if len(curve) >= 3 and curve["loss"].argmin() in (0, len(curve) - 1)
     ]
     return Frontier(
         x[order],
         y[order],
-        pd.DataFrame(weights[order] @ luck.to_numpy(), columns=luck.columns),
+        pd.DataFrame(weights[order] @ seed_effects.to_numpy(), columns=seed_effects.columns),
         np.abs(weights[order]) @ (seeds == 1).to_numpy(),
         at_edge,
     )

@@ -1,4 +1,4 @@
-"""Which of a table's columns holds the validation loss, where its header is one that a tracker made up."""
+"""Which of a table's columns holds the validation loss, when an experiment tracker chose the headers."""
 
 import re
 from collections.abc import Mapping
@@ -12,21 +12,7 @@ from scaling.io.tables import Table
 
 _MEASURES = {"loss": "loss", "nll": "loss", "perplexity": "perplexity", "ppl": "perplexity", "bpb": "bits_per_byte"}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev", "heldout"}
-_OF_SOMETHING_ELSE = {
-    "train",
-    "std",
-    "sd",
-    "var",
-    "stderr",
-    "se",
-    "step",
-    "time",
-    "delta",
-    "initial",
-    "init",
-    "aux",
-    "z",
-}
+_OF_SOMETHING_ELSE = set("train std sd var stderr se step time delta initial init aux z".split())  # noqa: SIM905
 
 
 def _words(header: str) -> list[str]:

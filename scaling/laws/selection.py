@@ -1,4 +1,4 @@
-"""What each law is fitted to. A rule gives the points to fit, and the reason for each run that it left out."""
+"""What each law is fitted to. A selector gives the points to fit, and the reason for each run that it left out."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,14 +10,19 @@ from scaling.errors import InputError
 from scaling.io.numbers import format_count, number
 
 Selected = tuple[pd.DataFrame, pd.Series]
-Rule = Callable[[pd.DataFrame], Selected]
+Selector = Callable[[pd.DataFrame], Selected]
 
 MAX_RUNS = 10_000
 FRESH_EPOCHS = 4  # up to here, repeated tokens are nearly as good as new ones (Muennighoff et al.)
 NEAR_BEST = 0.0025  # settings within this share of the best loss count as best (Li et al., Step Law)
-PARABOLA_REACH = 0.07  # an IsoFLOP curve is a parabola only this near to its lowest loss
+_PARABOLA_RANGE = 0.07  # an IsoFLOP curve is a parabola only this near to its lowest loss
 _SAME_BUDGET = 1.05
-_SAME_SIZE = 1.02
+SAME_SIZE = 1.02
+COPY = "it is an exact copy of an earlier row, and would make the intervals too narrow"
+
+
+class AtEdge(str):
+    """The reason for leaving out an IsoFLOP curve whose minimum lies at one end, which further runs can remedy."""
 
 
 def check_count(runs: pd.DataFrame) -> None:
@@ -59,31 +64,31 @@ def _none(runs: pd.DataFrame) -> pd.Series:
 
 
 def _copies(runs: pd.DataFrame) -> tuple[pd.Series, str]:
-    return runs.drop(columns="run").duplicated(), "it repeats an earlier row, which would narrow the intervals falsely"
+    return runs.drop(columns="run").duplicated(), COPY
 
 
 def _checkpoints(runs: pd.DataFrame) -> tuple[pd.Series, str]:
     early = runs["step"] < runs.groupby("run")["step"].transform("max") if "step" in runs else _none(runs)
-    return early, "it is a point partway through a run (--law envelope uses those)"
+    return early, "it is an intermediate checkpoint of a run (--law envelope uses those)"
 
 
 def _repeats(runs: pd.DataFrame) -> tuple[pd.Series, str]:
     known = {"tokens", "unique_tokens"} <= set(runs)
     many = runs["tokens"] > FRESH_EPOCHS * runs["unique_tokens"] if known else _none(runs)
-    return many, f"it saw its data more than {FRESH_EPOCHS} times (--law repeated covers that)"
+    return many, f"it trained for more than {FRESH_EPOCHS} epochs (--law repeated covers that)"
 
 
 def _mistuned(runs: pd.DataFrame) -> tuple[pd.Series, str]:
-    knobs = [name for name in ("learning_rate", "batch") if name in runs]
+    tuned = [name for name in ("learning_rate", "batch") if name in runs]
     worse = _none(runs)
-    if knobs and {"params", "tokens"} <= set(runs):
-        loss = runs.groupby(_setting(runs) + knobs, dropna=False)["loss"].transform("mean")
+    if tuned and {"params", "tokens"} <= set(runs):
+        loss = runs.groupby(_setting(runs) + tuned, dropna=False)["loss"].transform("mean")
         worse = loss > loss.groupby([runs[name] for name in _setting(runs)], dropna=False).transform("min")
-    return worse, "another rate or batch did better at the same size and length"
+    return worse, "another learning rate or batch size did better with the same parameters and tokens"
 
 
 def on_frontier(size: np.ndarray, loss: np.ndarray) -> np.ndarray:
-    """Which runs have no rival that is both as small and better."""
+    """Which runs are on the Pareto frontier of size and loss."""
     order = np.lexsort((loss, size))
     best = np.empty(len(loss))
     best[order] = np.minimum.accumulate(loss[order])
@@ -91,9 +96,9 @@ def on_frontier(size: np.ndarray, loss: np.ndarray) -> np.ndarray:
 
 
 def _beaten(runs: pd.DataFrame, column: str) -> tuple[pd.Series, str]:
-    # Seeds are judged together, or the luckiest would stand for them all.
+    # Seeds are judged by their mean. Keeping only the best seed would bias the loss downwards.
     loss = runs.groupby(_setting(runs), dropna=False)["loss"].transform("mean")
-    size = clusters(runs[column], _SAME_SIZE)
+    size = clusters(runs[column], SAME_SIZE)
     if column == "flops":
         size = budgets(runs).fillna(size)
     beaten = pd.Series(~on_frontier(size.to_numpy(), loss.to_numpy()), index=runs.index)
@@ -122,36 +127,36 @@ def fresh_and_tuned(runs: pd.DataFrame) -> Selected:
     return _apply(runs, _copies, _checkpoints, _repeats, _mistuned)
 
 
-def limited_by(column: str, runs: pd.DataFrame) -> Selected:
-    """Kaplan's laws of one variable hold where nothing else holds the loss back."""
-    return _apply(runs, _copies, _checkpoints, _repeats, _mistuned, partial(_beaten, column=column))
+def limited_by(column: str) -> Selector:
+    """Kaplan's laws of one variable apply only where that variable is the bottleneck."""
+    return lambda runs: _apply(runs, _copies, _checkpoints, _repeats, _mistuned, partial(_beaten, column=column))
 
 
 def best_settings(runs: pd.DataFrame) -> Selected:
-    """For each size and length, the middle of the rates and batches that came near its best loss."""
+    """For each size and length, the geometric mean of the learning rates and batch sizes near its best loss."""
     runs, reasons = _apply(runs, _copies, _checkpoints)
     points: list[dict[str, float]] = []
     why: dict[int, str] = {}
-    # A batch that no grid varies is the user's choice, and shows nothing about the best one.
+    # A batch size that no grid varies is the user's choice, and shows nothing about the best one.
     varied = "batch" in runs and (runs.groupby(["params", "tokens"])["batch"].nunique() > 1).any()
-    knobs = ["learning_rate", "batch"] if varied else ["learning_rate"]
+    tuned = ["learning_rate", "batch"] if varied else ["learning_rate"]
     for (params, tokens), grid in runs.groupby(["params", "tokens"]):
         near = grid[grid["loss"] <= grid["loss"].min() * (1 + NEAR_BEST)]
         best = grid.loc[grid["loss"].idxmin()]
         edges = [
-            f"{side} {knob} than {best[knob]:.3g}"
-            for knob in knobs
-            for side, edge in (("lower", grid[knob].min()), ("higher", grid[knob].max()))
-            if best[knob] == edge
+            f"{side} {name} than {best[name]:.3g}"
+            for name in tuned
+            for side, edge in (("lower", grid[name].min()), ("higher", grid[name].max()))
+            if best[name] == edge
         ]
         if edges:
             place = f"{format_count(params)} parameters and {format_count(tokens)} tokens"
-            why |= dict.fromkeys(grid.index, f"the best run of {place} is at the grid's edge: add a {edges[0]}")
+            why |= dict.fromkeys(grid.index, f"the best run of {place} is at the edge of its grid: add a {edges[0]}")
             continue
         why |= dict.fromkeys(
-            grid.index.difference(near.index), f"its loss is over {NEAR_BEST:.2%} above its grid's best"
+            grid.index.difference(near.index), f"its loss is more than {NEAR_BEST:.2%} above the best of its grid"
         )
-        middle = np.exp(np.log(near[["flops", "loss", *knobs]]).mean())
+        middle = np.exp(np.log(near[["flops", "loss", *tuned]]).mean())
         points.append({"params": params, "tokens": tokens, **middle})
     return _points(points, reasons, why)
 
@@ -163,7 +168,7 @@ def _points(points: list, reasons: pd.Series, why: dict) -> Selected:
 def parabola(curve: pd.DataFrame) -> tuple[Callable[[np.ndarray], np.ndarray], pd.DataFrame]:
     """Loss against log size near the minimum, and the part of the curve that it describes."""
     beside_best = np.abs(np.arange(len(curve)) - curve["loss"].argmin()) <= 1
-    near = curve[beside_best | (curve["loss"] <= curve["loss"].min() * (1 + PARABOLA_REACH))]
+    near = curve[beside_best | (curve["loss"] <= curve["loss"].min() * (1 + _PARABOLA_RANGE))]
     return np.polynomial.Polynomial.fit(np.log(near["params"]), near["loss"], 2), near
 
 
@@ -172,6 +177,18 @@ def akima(curve: pd.DataFrame) -> tuple[Callable[[np.ndarray], np.ndarray], pd.D
 
     spline = Akima1DInterpolator(np.log(curve["params"]), np.log(curve["loss"]))
     return lambda log_params: np.exp(spline(log_params)), curve
+
+
+ISOFLOP_SMOOTHERS = {"isoflop": parabola, "isoflop-akima": akima}  # by the name of their law
+
+
+def vertex(x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray] | None:
+    """Where a least-squares parabola has its minimum, and each y's weight in its value there. None if outside x."""
+    solver = np.linalg.pinv(np.vander(x - x.mean(), 3))
+    curvature, slope, _ = solver @ y
+    if curvature > 0 and x.min() < x.mean() + (offset := -slope / (2 * curvature)) < x.max():
+        return x.mean() + offset, [offset**2, offset, 1] @ solver
+    return None
 
 
 def isoflop_curves(runs: pd.DataFrame) -> dict[float, tuple[pd.Index, pd.DataFrame]]:
@@ -209,10 +226,10 @@ def isoflop_minima(smooth: Callable, runs: pd.DataFrame) -> Selected:
         if lowest in (0, 1):
             side, size = ("largest", sizes.max() * 2) if lowest else ("smallest", sizes.min() / 2)
             advice = f"add a run of about {format_count(size)} parameters"
-            why |= dict.fromkeys(rows, f"{name} has its minimum at the edge (its {side} size): {advice}")
+            why |= dict.fromkeys(rows, AtEdge(f"{name} has its minimum at the edge (its {side} size): {advice}"))
             continue
         best = grid[loss_at(grid).argmin()]
-        # From the runs themselves, so that the point obeys the table's count of FLOPs.
+        # Interpolated from the runs themselves, so that the point follows the table's way of counting FLOPs.
         tokens, flops = np.exp(
             best ** np.arange(2, -1, -1) @ np.polyfit(log_sizes, np.log(near[["tokens", "flops"]]), 2)
         )
@@ -224,9 +241,9 @@ def isoflop_minima(smooth: Callable, runs: pd.DataFrame) -> Selected:
 def envelope(runs: pd.DataFrame) -> Selected:
     """For each size, the middle of the range of compute where its curve is the lowest: Chinchilla's first approach."""
     runs, reasons = _apply(runs, _copies, _repeats)
-    sizes = clusters(runs["params"], _SAME_SIZE)
+    sizes = clusters(runs["params"], SAME_SIZE)
     lone = runs["flops"].groupby(sizes).transform("nunique") < 2
-    why = dict.fromkeys(runs.index[lone], "its size has one point, which makes no curve")
+    why = dict.fromkeys(runs.index[lone], "its size has only one point, which makes no curve")
     if lone.all():
         return _points([], reasons, why)
     grid = np.geomspace(runs["flops"].min(), runs["flops"].max(), 1500)
@@ -237,7 +254,7 @@ def envelope(runs: pd.DataFrame) -> Selected:
         cost[size] = (group["flops"] / group["tokens"]).median()
     losses = pd.DataFrame(curves, index=grid).dropna(how="all")
     winner = losses.idxmin(axis=1)
-    # A size has won only where both a smaller and a larger one were there to lose.
+    # A size counts as the best only where both a smaller and a larger one were measured.
     contested = (winner > losses.notna().idxmax(axis=1)) & (winner < losses.iloc[:, ::-1].notna().idxmax(axis=1))
     points = []
     for size, won in winner[contested].groupby(winner[contested]):

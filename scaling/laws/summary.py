@@ -6,6 +6,7 @@ from scaling.io.numbers import format_count, number
 from scaling.laws.ablation import Ablation, Effect, Estimate
 from scaling.laws.allocation import Allocation
 from scaling.laws.fitting import Fit, describe_left_out
+from scaling.laws.forecast import run_scale
 
 COUNT_NAMES = {
     "total": "parameters",
@@ -21,7 +22,9 @@ def times(ratio: float) -> str:
 def describe_method(fit: Fit) -> str:
     law = fit.model.law
     text = f"Fitted to {len(fit.points)} {law.point}"
-    text += ", with most weight on the large and efficient ones." if law.weights == "frontier" else "."
+    text += ", with most weight on the large and compute-efficient ones." if law.weights == "frontier" else "."
+    if law.is_generic:
+        text += f" R² is {fit.model.r_squared:.4f}, and the objective is {law.objective}."
     if len({each.law for each in fit.candidates}) == 1:
         text += " They are too few for a law with more coefficients."
     if fit.candidates and fit.backtests:
@@ -33,28 +36,37 @@ def describe_method(fit: Fit) -> str:
     return text
 
 
+def _error_unit(fit: Fit) -> str:
+    return "" if fit.model.law.relative else " of its standard deviation"
+
+
 def describe_backtest(fit: Fit) -> str:
-    test = fit.backtest
+    test, law = fit.backtest, fit.model.law
+    if test is None and law.is_generic and len(set(run_scale(law, fit.points))) == 1:
+        return (
+            "No backtest: it holds out the largest runs, and the law reads no parameters, tokens or FLOPs that would "
+            "say which those are. The intervals of extrapolations are therefore untested."
+        )
     if test is None:
         return "No backtest: without the largest runs, too few are left to fit. Add smaller runs to get one."
-    plain = " or the prior on E" if fit.model.leans_to_usual_floor else ""
+    prior = ", and without the prior on E" if fit.model.has_floor_prior else ""
     return (
-        f"Backtest: fitted without the largest {test.held_out} of {len(fit.points)} "
-        f"(a step of {times(test.reach)}){plain}, "
-        f"it missed their {fit.model.law.target.replace('_', ' ')} by {test.error:.2%} on average."
+        f"Backtest: fitted without the largest {test.held_out} of {len(fit.points)} {law.point} "
+        f"(an extrapolation by {times(test.reach)}){prior}, "
+        f"the law missed their {law.target.replace('_', ' ')} by {test.error:.2%}{_error_unit(fit)} on average."
     )
 
 
-def describe_outliers(fit: Fit) -> list[str]:
-    return [
-        f"Check {fit.table.names[row]}: its {fit.model.law.target} is {error:+.0%} off the law."
+def describe_warnings(fit: Fit) -> list[str]:
+    return list(fit.warnings) + [
+        f"Check {fit.table.names[row]}: its {fit.model.law.target} is {error:+.0%}{_error_unit(fit)} off the law."
         for row, error in fit.outliers.head(12).items()
     ]
 
 
 def describe_columns(fit: Fit) -> str:
     used = {"params", "tokens", "flops", "loss", *fit.model.law.inputs, *(model.law.target for model in fit.models)}
-    origins = {name: origin for name, origin in fit.table.origins.items() if name in used}
+    origins = {fit.table.arguments.get(name, name): own for name, own in fit.table.origins.items() if name in used}
     return f"Columns: {', '.join(name if name == own else f'{name} from {own}' for name, own in origins.items())}."
 
 
@@ -73,8 +85,8 @@ def describe_minima(fit: Fit) -> str:
     exponents = {
         name: "{:.2f} (90%: {:.2f} to {:.2f})".format(fit.coefficients[name], *fit.intervals[name]) for name in "ab"
     }
-    text = f"By the IsoFLOP minima of {len(fit.points)} budgets, the best size grows as compute to the power "
-    edges = describe_left_out(fit.left_out[fit.left_out["reason"].str.contains("edge")], most=3)
+    text = f"According to the IsoFLOP minima of {len(fit.points)} budgets, the best size grows as compute to the power "
+    edges = describe_left_out(fit.left_out[fit.left_out["row"].isin(fit.at_edge)], most=3)
     return "\n".join([f"{text}{exponents['a']}, and its tokens to the power {exponents['b']}.", *edges])
 
 
@@ -100,7 +112,7 @@ def comparison_rows(published: list[dict]) -> list[tuple[str, ...]]:
 def describe_fit(fit: Fit) -> str:
     lines = [f"Law {fit.law}: {fit.formula}", *_aligned(coefficient_rows(fit))]
     lines += [describe_method(fit), describe_backtest(fit), describe_columns(fit)]
-    return "\n".join(lines + describe_outliers(fit) + describe_left_out(fit.left_out))
+    return "\n".join(lines + describe_warnings(fit) + describe_left_out(fit.left_out))
 
 
 def allocation_rows(fit: Fit, run: Allocation) -> list[tuple[str, str, str]]:
@@ -170,12 +182,14 @@ def describe_effect(effect: Effect, baseline: str) -> list[str]:
             f"the same loss, on average where the variant spends {span} FLOPs."
         )
     elif effect.bound:
-        lines.append(f"Compute multiplier {_bound(effect.bound)}: the two share no loss, so it is not measured.")
+        lines.append(f"Compute multiplier {_bound(effect.bound)}: their losses do not overlap, so it is only bounded.")
     else:
-        lines.append("A compute multiplier takes runs at several scales, whose losses overlap.")
+        lines.append("A compute multiplier needs runs at several scales, with losses that overlap.")
     if effect.growth:
-        trend = f"It {effect.trend} with scale" if effect.trend != "unclear" else "No trend with scale stands out"
-        lines.append(f"{trend}: a factor of {_estimate(effect.growth)} for each tenfold of compute.")
+        trend = (
+            f"It {effect.trend} with scale" if effect.trend != "unclear" else "There is no significant trend with scale"
+        )
+        lines.append(f"{trend}: a factor of {_estimate(effect.growth)} for each tenfold increase in compute.")
     spent = "equal" if abs(effect.compute_ratio - 1) < 0.02 else f"{_ratio(effect.compute_ratio)} times the"
     lines.append(f"At {spent} compute, its loss differs by {_estimate(effect.loss_ratio, _change)}.")
     return lines + effect.notes
@@ -198,9 +212,9 @@ def effect_rows(ablation: Ablation) -> list[list[str]]:
 
 def describe_comparison(ablation: Ablation) -> list[str]:
     """What holds for all the variants."""
-    lines = [] if ablation.table.loss_is_nats else ["Losses are compared in bits a byte."]
+    lines = [] if ablation.table.loss_is_nats else ["Losses are compared in bits per byte."]
     if waiting := [name for name in ablation.table.variants.unique() if name not in ablation.frontiers]:
-        lines.append(f"No finished run: {', '.join(waiting)}.")
+        lines.append(f"These variants have no finished run: {', '.join(waiting)}.")
     if len(ablation.effects) > 2:
         lines.append("Among variants that change nothing, up to one in ten still comes out as better or worse.")
     return lines

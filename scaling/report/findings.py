@@ -1,6 +1,7 @@
 """What a report says: the fits and comparisons that suit a study's runs, as JSON and in words."""
 
 import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,8 +10,10 @@ import pandas as pd
 
 from scaling.errors import InputError
 from scaling.io.numbers import format_count, number
-from scaling.laws import Ablation, Allocation, Fit, compare, fit, summary
+from scaling.laws import Ablation, Allocation, Fit, TypedTable, compare, fit, summary
+from scaling.laws.forms import find_law
 from scaling.laws.selection import FRESH_EPOCHS
+from scaling.laws.support import Unsupported
 from scaling.report.scores import Scores
 from scaling.report.study_table import StudyTable, varies
 
@@ -22,7 +25,8 @@ _NEXT_STEPS = (10, 100, 1000)  # budgets to recommend a run for, in multiples of
 class Findings:
     law: Fit | None = None  # with variants, the baseline's
     minima: Fit | None = None  # the IsoFLOP fit
-    refusals: dict[str, str] = field(default_factory=dict)  # by the key in fits.json that is null for that reason
+    custom_law: Fit | None = None  # the law that the study names, fitted to all its runs
+    refusals: dict[str, str] = field(default_factory=dict)  # why each key of fits.json is null
     recommended: list[Allocation] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)  # further keys of fits.json
     ablation: Ablation | None = None
@@ -32,26 +36,32 @@ class Findings:
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def attempt(self, key: str, runs: pd.DataFrame, law: str | None) -> Fit | None:
+    @contextlib.contextmanager
+    def attempt(self, key: str) -> Iterator[None]:
+        """A part of the report that the runs cannot support becomes a refusal, and the rest is still written."""
         try:
-            return fit(runs, law)
+            yield
         except InputError as error:
             self.refusals[key] = str(error)
-            return None
 
     def recommend(self) -> None:
         if self.law and self.law.can_plan:
             largest = self.law.points["flops"].max()
-            try:
+            with self.attempt("recommended"):
                 for step in _NEXT_STEPS:
                     self.recommended.append(self.law.for_budget(float(f"{step * largest:.2g}")))
-            except InputError as error:
-                self.refusals["recommended"] = str(error)
+
+    def fit_custom_law(self, runs: pd.DataFrame, name: str, columns: Mapping[str, str]) -> None:
+        with self.attempt("custom_law"):
+            # A built-in law would refuse to pool variants.
+            pooled = runs if find_law(name).is_generic else runs.drop(columns="variant", errors="ignore")
+            self.custom_law = fit(TypedTable.of(pooled), name, columns=columns)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": FITS_VERSION,
             "law": self.law.to_dict() if self.law else None,
+            "custom_law": self.custom_law.to_dict() if self.custom_law else None,
             "isoflop": self.minima.to_dict() | {"minima": self.minima.points.to_dict("records")}
             if self.minima
             else None,
@@ -69,6 +79,7 @@ class Findings:
         parts = [
             "\n".join(self.warnings),
             self.rules and self.rules.strip(),
+            self.custom_law and summary.describe_fit(self.custom_law),
             self.ablation and summary.describe_ablation(self.ablation),
             "\n".join(self.remarks),
             law and summary.describe_fit(law),
@@ -81,24 +92,28 @@ class Findings:
         return "\n\n".join(str(part) for part in parts if part)
 
 
-def _fit_laws(findings: Findings, runs: pd.DataFrame) -> None:
+def _fit_laws(findings: Findings, study: StudyTable) -> None:
     """The most general law that the study's plan allows."""
+    runs, table = study.runs, study.table
     sized, lengthened = varies(runs["params"]), varies(runs["tokens"])
-    if not (sized or lengthened):
-        findings.refusals["law"] = "no law is fitted, since all the runs have one size and one length."
-    elif sized != lengthened:
-        findings.law = findings.attempt("law", runs, "kaplan-n" if sized else "kaplan-d")
-    else:
-        findings.law = findings.attempt("law", runs, None)
-        if findings.law is None and varies(runs["flops"], 3):
-            with contextlib.suppress(InputError):  # a ladder gives loss by compute, though not how to spend it
-                findings.law = fit(runs, "compute")
-                reason = findings.refusals.pop("law").removeprefix("cannot fit a law: ")
-                findings.refusals["recommended"] = f"no run is recommended, which takes a law in both N and D: {reason}"
+    with findings.attempt("law"):
+        if not (sized or lengthened):
+            raise InputError("no law is fitted, since all the runs have the same parameters and tokens.")
+        try:
+            findings.law = fit(table, None if sized and lengthened else "kaplan-n" if sized else "kaplan-d")
+        except Unsupported as error:
+            if sized and lengthened and varies(runs["flops"], 3):
+                with contextlib.suppress(InputError):  # a ladder gives loss by compute, though not how to spend it
+                    findings.law = fit(table, "compute")
+            if findings.law is None:
+                raise
+            findings.refusals["recommended"] = f"no run is recommended, which needs a law in N and D: {error.reason}"
     if "budget" in runs and (runs.groupby("budget")["params"].nunique() > 1).any():
-        findings.minima = findings.attempt("isoflop", runs, "isoflop")
+        with findings.attempt("isoflop"):
+            findings.minima = fit(table, "isoflop")
     if sized and "unique_tokens" in runs and (runs["tokens"] > FRESH_EPOCHS * runs["unique_tokens"]).any():
-        findings.repeated = findings.attempt("repeated", runs, "repeated")
+        with findings.attempt("repeated"):
+            findings.repeated = fit(table, "repeated")
     findings.recommend()
 
 
@@ -131,13 +146,11 @@ def _describe_forecasts(runs: pd.DataFrame) -> list[str]:
 def of_sweep(sweep: StudyTable) -> Findings:
     findings = Findings()
     if len(sweep.variants) > 1:
-        try:
+        with findings.attempt("ablation"):
             findings.ablation = compare(sweep.table)
-        except InputError as error:
-            findings.refusals["ablation"] = str(error)
-    _fit_laws(findings, sweep.baseline.table)
+    _fit_laws(findings, sweep.baseline)
     if len(sweep.variants) > 1 and findings.law:
-        findings.remarks.append(f"The law is that of the baseline, {sweep.variants[0]}.")
+        findings.remarks.append(f"The law {findings.law.law} is fitted to the baseline only, {sweep.variants[0]}.")
     spread = sweep.means["spread"].dropna()
     findings.extra["seed_noise"] = noise = float(np.sqrt((spread**2).mean())) if len(spread) else None
     if noise is not None:

@@ -1,4 +1,4 @@
-"""Parts each task's scores into sets that compare: those of the same items, put to the models in the same way."""
+"""Splits each task's scores into comparable sets: those of the same items, evaluated with the same protocol."""
 
 import pandas as pd
 
@@ -30,7 +30,7 @@ def by_item_set(frame: pd.DataFrame) -> pd.DataFrame:
     for task, rows in frame.groupby("task", sort=False):
         if len(rows[_ITEMS + _PROTOCOL].drop_duplicates()) == 1:
             continue
-        # Each setting has a protocol of its own, so only those of one setting are rivals.
+        # Each setting has a protocol of its own, so only those of one setting can conflict.
         settings = rows.groupby([*_ITEMS, "setting", "shots"], dropna=False, sort=False)
         rows = rows.assign(
             item_rank=_ranks(rows, _ITEMS), protocol_rank=pd.concat(_ranks(own, _PROTOCOL) for _, own in settings)

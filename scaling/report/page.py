@@ -14,18 +14,19 @@ from scaling.io.numbers import format_count, number
 from scaling.io.outputs import Outputs
 from scaling.io.settings import digest_of
 from scaling.io.tables import csv_bytes
-from scaling.laws import Ablation, Allocation, Fit, summary
-from scaling.laws.reading import Reading, Source, read_runs
+from scaling.laws import Ablation, Allocation, Fit, TypedTable, fit, summary
+from scaling.laws.reading import Reading, read_runs
 from scaling.laws.selection import is_isoflop_sweep
 from scaling.report import figures, score_figures, sweep_figures
 from scaling.report.findings import FITS_VERSION, Findings, of_sweep
 from scaling.report.plot import Plot, style
 from scaling.report.scores import Scores, read_scores
 from scaling.report.study_table import StudyTable
+from scaling.runs.pretrained import StudyRuns
 from scaling.runs.provenance import describe_software, software
 
 FIGURES = (  # in the page's order
-    *("tuning", "multipliers", "effects", "axes", "repeats"),
+    *("custom_law", "predicted", "tuning", "multipliers", "effects", "axes", "repeats"),
     *("curves", "isoflop", "perplexity", "frontier", "kaplan", "contours", "law", "grid", "residuals"),
     *("scores", "gap", "shots", "companions", "positions", "tasks"),
 )
@@ -35,6 +36,7 @@ _COUNTS = ("params", "params_nonembed", "params_with_head", "tokens", "unique_to
 _NOT_SHOWN = ("params_with_head", "flops_6nd", "trunk")  # they stay in results.csv
 
 
+@style()
 def write_report(
     out: str,
     *,
@@ -47,11 +49,13 @@ def write_report(
     tokenizers: pd.DataFrame | None = None,
     rules: str | None = None,
     warnings: Sequence[str] = (),
+    law: tuple[str, Mapping[str, str]] | None = None,
 ) -> str:
     """Writes a study's report from its results table, and returns the answer in a few lines.
 
     `tasks` is tasks.csv, and `positions` each model's loss along the context. `rules` is the answer of a tuning study,
-    whose runs are mistuned on purpose, and so get no law. `warnings` come before all else.
+    whose runs are mistuned on purpose, and so get no law. `warnings` come first. `law` is the name of a law to fit
+    to all the runs as well, and the columns of its arguments.
     """
     sweep = StudyTable(runs)
     findings = of_sweep(sweep) if len(runs) and rules is None else Findings(rules=rules)
@@ -60,21 +64,25 @@ def write_report(
     if tasks is not None and len(tasks):
         findings.scores = _scores_of(sweep, tasks)
         sizes |= findings.scores.models.set_index("model")["params"].to_dict()
-    # Losses a token, as in training curves, compare only under one tokenizer.
+    # Losses per token, as in training curves, are comparable only under one tokenizer.
     alike = sweep if sweep.loss_is_nats else sweep.baseline
     others = set(runs["run"]) - set(alike.runs["run"]) if len(runs) else set()
-    with style():
-        plots = [score_figures.positions({k: v for k, v in (positions or {}).items() if k not in others}, sizes)]
-        plots += score_figures.of_scores(findings.scores) if findings.scores else []
-        if len(runs):
-            plots += [figures.curves(sweep.baseline.runs, curves, figures.Scales())]
-            plots += [sweep_figures.tuning(sweep)] if rules is not None else _of_sweep(sweep, findings)
-        write_page(out, title, findings, plots, runs, provenance, tokenizers)
+    plots = [score_figures.positions({k: v for k, v in (positions or {}).items() if k not in others}, sizes)]
+    plots += score_figures.of_scores(findings.scores) if findings.scores else []
+    if len(runs):
+        plots += [figures.curves(sweep.baseline.runs, curves, figures.Scales())]
+        plots += [sweep_figures.tuning(sweep)] if rules is not None else _of_sweep(sweep, findings)
+    if law:
+        findings.fit_custom_law(runs, *law)
+    if custom := findings.custom_law:
+        scales = figures.Scales(custom.table.count, custom.table.loss_is_nats)
+        plots += [figures.law(custom, scales, name="custom_law"), figures.predicted(custom, scales)]
+    write_page(out, title, findings, plots, runs, provenance, tokenizers)
     return findings.to_text()
 
 
 def _scores_of(sweep: StudyTable, tasks: pd.DataFrame) -> Scores:
-    """The study's runs get their compute and a loss that compares. Only the baseline's lie on the ladder."""
+    """The study's runs get their compute and a comparable loss. Only the baseline's lie on the ladder."""
     scores = read_scores(tasks)
     if sweep.runs.empty:
         return scores
@@ -102,35 +110,22 @@ def _of_sweep(sweep: StudyTable, findings: Findings) -> list[Plot | None]:
     return plots + _of_ablation(findings.ablation)
 
 
-def write_task_report(out: storage.PathLike, table: Source, title: str = "Task scores") -> str:
+@style()
+def write_task_report(out: storage.PathLike, table: storage.PathLike | pd.DataFrame, title: str = "Task scores") -> str:
     """Writes the report of any table in the form of tasks.csv, and returns the answer in a few lines."""
     scores = read_scores(table)
     findings = Findings(scores=scores)
-    with style():
-        write_page(
-            storage.absolute(out),
-            title,
-            findings,
-            score_figures.of_scores(scores),
-            pd.DataFrame(),
-            _origin(scores.frame),
-        )
+    write_page(out, title, findings, score_figures.of_scores(scores), pd.DataFrame(), _origin(scores.frame))
     return findings.to_text()
 
 
+@style()
 def write_ablation(out: storage.PathLike, ablation: Ablation, *, title: str = "Ablation") -> None:
-    with style():
-        plots = _of_ablation(ablation)
-        write_page(
-            storage.absolute(out),
-            title,
-            Findings(ablation=ablation),
-            plots,
-            ablation.table.frame,
-            _origin(ablation.table.frame),
-        )
+    runs = ablation.table.frame
+    write_page(out, title, Findings(ablation=ablation), _of_ablation(ablation), runs, _origin(runs))
 
 
+@style()
 def write_fit(
     out: storage.PathLike,
     fitted: Fit,
@@ -140,20 +135,19 @@ def write_fit(
     perplexity: bool = False,
     provenance: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes the report and figures of one fit. With `perplexity`, the figures show that in place of loss."""
+    """Writes the report and figures of one fit. With `perplexity`, the figures show that instead of loss."""
     if perplexity and not fitted.table.loss_is_nats:
-        raise InputError("a loss in bits a byte has no perplexity")
+        raise InputError("a loss in bits per byte has no perplexity")
     findings = Findings(fitted, recommended=list(recommended))
     if fitted.can_plan and is_isoflop_sweep(fitted.points):
-        findings.minima = findings.attempt("isoflop", fitted.table.frame, "isoflop")
-        findings.refusals.clear()  # nobody asked for it
+        with contextlib.suppress(InputError):  # nobody asked for it
+            findings.minima = fit(TypedTable.of(fitted.table.frame), "isoflop")
     if not recommended:
         findings.recommend()
     scales = figures.Scales(fitted.table.count, fitted.table.loss_is_nats, perplexity)
     runs = fitted.table.frame
-    with style():
-        plots = figures.of_runs(runs, fitted, findings.minima, scales)
-        write_page(storage.absolute(out), title, findings, plots, runs, _origin(runs) | dict(provenance or {}))
+    plots = figures.of_runs(runs, fitted, findings.minima, scales)
+    write_page(out, title, findings, plots, runs, _origin(runs) | dict(provenance or {}))
 
 
 def _cell(column: str, value: Any) -> str:
@@ -181,13 +175,13 @@ def _files_of(names: Iterable[str]) -> set[str]:
     return {f"figures/{name}.{suffix}" for name in names for suffix in ("pdf", "svg", "png", "csv")}
 
 
-def _outputs(out: str) -> Outputs:
-    """A report from up to 0.3.0 left no record of its files, but its fits.json names them."""
-    in_study = (*_PAGES, "tokenizers.csv") if storage.exists(storage.join(out, "study.json")) else ()
+def _unrecorded_files(out: str) -> set[str]:
+    """A report of release 0.3.0 or earlier left no record of its files, but its fits.json names them."""
+    in_study = {*_PAGES, "tokenizers.csv"} if StudyRuns(out).is_study() else set()
     with contextlib.suppress(InputError):
         earlier = storage.read_versioned(storage.join(out, "fits.json"), FITS_VERSION, ["refusals"])
-        return Outputs(out, {*_PAGES, *in_study, *_files_of(earlier.get("figures", FIGURES))})
-    return Outputs(out, in_study)
+        return {*_PAGES, *in_study, *_files_of(earlier.get("figures", set(FIGURES) - {"custom_law", "predicted"}))}
+    return in_study
 
 
 def _origin(table: pd.DataFrame) -> dict[str, str]:
@@ -195,7 +189,7 @@ def _origin(table: pd.DataFrame) -> dict[str, str]:
 
 
 def write_page(
-    out: str,
+    out: storage.PathLike,
     title: str,
     findings: Findings,
     plots: Iterable[Plot | None],
@@ -204,7 +198,7 @@ def write_page(
     tokenizers: pd.DataFrame | None = None,
 ) -> None:
     drawn = {plot.name: plot for plot in sorted(filter(None, plots), key=lambda plot: FIGURES.index(plot.name))}
-    outputs = _outputs(out)
+    outputs = Outputs(folder := storage.absolute(out), _unrecorded_files(folder))
     outputs.check([*_PAGES, *sorted(_files_of(drawn))])
     files = {f"figures/{name}.{suffix}": content for name in drawn for suffix, content in drawn[name].render().items()}
     shown = [(plot, base64.b64encode(files[f"figures/{name}.svg"]).decode()) for name, plot in drawn.items()]

@@ -27,7 +27,7 @@ HOST = "https://raw.githubusercontent.com"
 _MAX_DOWNLOAD = 16 * 2**20
 
 Compared = dict[str, str | float | None]
-Result = tuple[Findings, list[Plot | None]]
+Analysis = tuple[Findings, list[Plot | None]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Paper:
     title: str
     path: str  # owner/repository/commit/file on GitHub; empty where the table is only in the paper
     sha256: str
-    analyse: Callable[[str], Result]
+    analyse: Callable[[str], Analysis]
 
 
 def _beside(label: str, published: float, ours: float, ends: tuple[float | None, float | None]) -> Compared:
@@ -53,7 +53,7 @@ def _headers(path: str) -> set[str]:
     return set(map(fold, read_table(path, is_known).cells))
 
 
-def _chinchilla(path: str) -> Result:
+def _chinchilla(path: str) -> Analysis:
     runs = read_runs(path, Reading(), ("params", "tokens", "loss")).frame
     # The points were read off a figure, so each lies only near one of the paper's nine budgets, if any.
     budgets = np.array([6e18, 1e19, 3e19, 6e19, 1e20, 3e20, 6e20, 1e21, 3e21])
@@ -82,7 +82,7 @@ def _chinchilla(path: str) -> Result:
     return findings, figures.of_runs(law.table.frame, law, minima, figures.Scales())
 
 
-def _llama3(path: str) -> Result:
+def _llama3(path: str) -> Analysis:
     law = fit(path, "isoflop", where={"condition": "raw_loss"} if "condition" in _headers(path) else None)
     flagship = law.predict(pd.DataFrame({"flops": [3.8e25]})).iloc[0]
     published = [
@@ -98,13 +98,13 @@ def _llama3(path: str) -> Result:
     return Findings(law, extra={"published": published, "remark": remark}), plots
 
 
-def _steplaw(path: str) -> Result:
+def _steplaw(path: str) -> Analysis:
     mapping = {"loss": "smooth loss"} if "smooth loss" in _headers(path) else {}
     needed = ("params", "tokens", "loss", "learning_rate", "batch")
     runs = read_runs(path, Reading(mapping), needed).frame.rename(columns={"params": "params_nonembed"})
     law = fit(runs.assign(batch=runs["batch"] * 2048), "hyperparameters")  # the table counts sequences
     if "batch_D" not in law.coefficients:
-        raise InputError(f"{path} is not Step Law's table: it does not vary the batch")
+        raise InputError(f"{path} is not Step Law's table: it does not vary the batch size")
     published = _coefficients(
         law, {"k_rate": 1.79, "rate_N": -0.713, "rate_D": 0.307, "k_batch": 0.58, "batch_D": 0.571}
     )
@@ -125,7 +125,7 @@ def _steplaw(path: str) -> Result:
     return Findings(law, extra={"published": published, "remark": remark}), plots
 
 
-def _gpt3(path: str) -> Result:
+def _gpt3(path: str) -> Analysis:
     scores = read_scores(path).frame
     scores = Scores(scores[scores["metric"].map(fold) == "acc"])
     subjects = scores.subjects(scores.by_setting) if len(scores.frame) else {}
@@ -197,6 +197,7 @@ def fetch(paper: Paper, host: str = HOST) -> str:
     return path
 
 
+@style()
 def reproduce(name: str, out: storage.PathLike, data: storage.PathLike | None = None, host: str = HOST) -> Findings:
     """Writes the paper's figures and report. The findings' `extra["published"]` has its numbers beside ours."""
     paper = PAPERS.get(name.lower())
@@ -210,8 +211,7 @@ def reproduce(name: str, out: storage.PathLike, data: storage.PathLike | None = 
     path = fetch(paper, host) if data is None else os.fspath(data)
     digest = _digest(storage.read_bytes(path))
     origin = f"github.com: {paper.path}" if digest == paper.sha256 else os.path.basename(path)
-    with style():
-        findings, plots = paper.analyse(path)
-        runs = findings.law.table.frame if findings.law else pd.DataFrame()
-        write_page(storage.absolute(out), paper.title, findings, plots, runs, {"Table": origin, "SHA-256": digest})
+    findings, plots = paper.analyse(path)
+    runs = findings.law.table.frame if findings.law else pd.DataFrame()
+    write_page(out, paper.title, findings, plots, runs, {"Table": origin, "SHA-256": digest})
     return findings

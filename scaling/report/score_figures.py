@@ -1,4 +1,4 @@
-"""Figures of task scores: by scale and setting, by shots, and beside their continuous companions."""
+"""Figures of task scores: by scale and setting, by shots, and beside continuous metrics."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from scaling.io.numbers import fold, format_count
 from scaling.report.figures import Scales
-from scaling.report.plot import LAW_COLOUR, MARK_COLOUR, MAX_NAMED, Plot, look, plain
+from scaling.report.plot import LAW_COLOUR, MARK_COLOUR, MAX_NAMED, Plot, plain, series_style
 from scaling.report.scores import COMPANIONS, SETTINGS, Scores, lower_is_better
 
 _COLOURS = dict(zip(SETTINGS, (LAW_COLOUR, "#8a5fb8", "#1b8a5a", MARK_COLOUR), strict=True))
@@ -18,7 +18,7 @@ _CHANCE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 0.9}
 _MAX_PANELS = 48
 _MAX_BARS = 60  # points in a series; past this, error bars would hide the lines
 _EXACT = ("exact_match", "em")
-Looks = dict[str, dict[str, Any]]
+Styles = dict[str, dict[str, Any]]
 
 
 def _ranges(rows: pd.DataFrame) -> tuple[pd.Series, ...]:
@@ -29,34 +29,40 @@ def _caption(text: str, scores: Scores) -> str:
     return text + " Bars are one standard error each way." * bool(scores.frame["stderr"].notna().any())
 
 
-def _panel(plot: Plot, x: str, rows: pd.DataFrame, title: str, key: Looks, y: str = "{}", **scale: bool) -> Axes:
+def _panel(
+    plot: Plot, x: str, rows: pd.DataFrame, title: str, legend: Styles, is_gap: bool = False, **scale: bool
+) -> Axes:
     metric = rows["metric"].iloc[0]
     spread = lower_is_better(metric) and rows["value"].max() > 10 * rows["value"].min() > 0
-    axes = plot.panel(x, y.format(plain(metric, 20)), log_y=spread, **scale)
+    axes = plot.panel(x, "Lead of fine-tuning in " * is_gap + plain(metric, 20), log_y=spread, **scale)
     axes.set_title(plain(title))
-    # Guessing among all tokens is so bad that its line would flatten the scores.
+    # The chance level of these metrics is so poor that its line would flatten the scores.
     if not lower_is_better(metric) and fold(metric) != "logprob":
         for chance in rows["chance"].dropna().round(3).unique()[:3]:
             axes.axhline(chance, **_CHANCE)
-            key["Chance"] = _CHANCE
+            legend["Chance"] = _CHANCE
     return axes
 
 
-def _draw(plot: Plot, scores: Scores, rows: pd.DataFrame, x: str, title: str, key: Looks, y: str = "{}") -> None:
+def _draw(
+    plot: Plot, scores: Scores, rows: pd.DataFrame, x: str, title: str, legend: Styles, is_gap: bool = False
+) -> None:
     """One panel: each setting's scores along `x`, with a line through the ladder."""
     placed = scores.placed(rows, x)
-    label = "Held-out loss" if scores.loss_is_nats else "Held-out bits a byte"
-    axes = _panel(plot, label if x == "loss" else Scales().label(x), placed if len(placed) else rows, title, key, y)
+    label = "Held-out loss" if scores.loss_is_nats else "Held-out bits per byte"
+    axes = _panel(
+        plot, label if x == "loss" else Scales().label(x), placed if len(placed) else rows, title, legend, is_gap
+    )
     axes.xaxis.set_inverted(x == "loss")
     notes = list(scores.models["note"][scores.models["note"] != ""].unique())
     for setting in SETTINGS:
-        own, colour = placed[placed["setting"] == setting], _COLOURS[setting] if y == "{}" else "0.2"
+        own, colour = placed[placed["setting"] == setting], "0.2" if is_gap else _COLOURS[setting]
         if own.empty:
             continue
         shots = scores.by_setting.query("setting == 'few-shot'")["shots"].unique() if setting == "few-shot" else []
-        if y == "{}":
+        if not is_gap:
             name = setting.capitalize() + (f" ({shots[0]:g})" if len(shots) == 1 and shots[0] > 0 else "")
-            key[name] = {"color": colour, "marker": "o"}
+            legend[name] = {"color": colour, "marker": "o"}
         if x != "params":
             trails = [trail[[x, "value"]].to_numpy() for _, trail in own.groupby("model") if len(trail) > 1]
             plot.join(axes, trails, colour, alpha=0.25)
@@ -66,15 +72,15 @@ def _draw(plot: Plot, scores: Scores, rows: pd.DataFrame, x: str, title: str, ke
             marks: dict[str, Any] = {"marker": "o", "linestyle": "none", "color": colour}
             if note:
                 marks |= {"marker": _MARKS[notes.index(note) % len(_MARKS)], "markerfacecolor": "white"}
-                key[note] = marks | {"color": "0.3"}
+                legend[note] = marks | {"color": "0.3"}
             elif not leads:
                 marks |= {"alpha": 0.3, "markersize": 2.5 if len(part) <= _MAX_BARS else 1.2}
             columns = {"task": title, "model": part["model"]}
             plot.bars(axes, setting, part[x], _ranges(part), columns, len(part) <= _MAX_BARS, **marks)
 
 
-def _finish(plot: Plot, key: Looks) -> Plot:
-    plot.legend(dict(sorted(key.items(), key=lambda item: item[0] == "Chance")))
+def _finish(plot: Plot, legend: Styles) -> Plot:
+    plot.legend(dict(sorted(legend.items(), key=lambda item: item[1] is _CHANCE)))
     return plot
 
 
@@ -83,17 +89,17 @@ def _scales(scores: Scores) -> list[str]:
     return [x for x in ("params", "flops", "loss") if scores.models[x].nunique() > 1] or ["params"]
 
 
-def _grid(name: str, caption: str, scores: Scores, subjects: Mapping[str, pd.DataFrame], y: str = "{}") -> Plot | None:
+def _grid(name: str, caption: str, scores: Scores, subjects: Mapping[str, pd.DataFrame]) -> Plot | None:
     """A row for each subject and a column for each measure of scale."""
     if not subjects:
         return None
-    scales, key = _scales(scores), Looks()
+    scales, legend = _scales(scores), Styles()
     count = len(subjects) * len(scales)
     plot = Plot(name, _caption(caption, scores), count, len(scales) if len(scales) > 1 else None, wide=count > 1)
     for title, rows in subjects.items():
         for x in scales:
-            _draw(plot, scores, rows, x, title, key, y)
-    return _finish(plot, key)
+            _draw(plot, scores, rows, x, title, legend, is_gap=name == "gap")
+    return _finish(plot, legend)
 
 
 def by_scale(scores: Scores) -> Plot | None:
@@ -105,7 +111,7 @@ def by_scale(scores: Scores) -> Plot | None:
 
 def gap(scores: Scores) -> Plot | None:
     caption = "How far the fine-tuned score is ahead of the few-shot one."
-    plot = _grid("gap", caption, scores, scores.subjects(scores.gaps), "Lead of fine-tuning in {}")
+    plot = _grid("gap", caption, scores, scores.subjects(scores.gaps))
     for axes in plot.figure.axes if plot else ():
         axes.axhline(0, color="0.3", linewidth=0.8)
     return plot
@@ -116,26 +122,26 @@ def by_task(scores: Scores) -> Plot | None:
     if tasks.keys() == scores.subjects(scores.by_setting).keys():
         return None
     caption = "Each task." if len(tasks) <= _MAX_PANELS else f"The first {_MAX_PANELS} of {len(tasks)} tasks."
-    count, key = min(len(tasks), _MAX_PANELS), Looks()
+    count, legend = min(len(tasks), _MAX_PANELS), Styles()
     plot = Plot("tasks", _caption(caption, scores), count, 3 if count <= 6 else 4 if count <= 16 else 6)
     for task, rows in list(tasks.items())[:count]:
-        _draw(plot, scores, rows, _scales(scores)[0], task, key)
-    return _finish(plot, key)
+        _draw(plot, scores, rows, _scales(scores)[0], task, legend)
+    return _finish(plot, legend)
 
 
-def _model_looks(plot: Plot, axes: Axes, sizes: pd.Series, key: Looks, notes: Mapping[str, str]) -> Looks:
+def _model_styles(plot: Plot, axes: Axes, sizes: pd.Series, legend: Styles, notes: Mapping[str, str]) -> Styles:
     """A colour for each model, which `sizes` gives in order: named if they are few, or else on a scale."""
     if len(sizes) > MAX_NAMED and sizes.notna().all():
-        shade = plot.shades(axes, sizes, "Parameters")
-        looks = {model: {"color": shade(size), "marker": "o"} for model, size in sizes.items()}
+        colour_of = plot.colour_bar(axes, sizes, "Parameters")
+        styles = {model: {"color": colour_of(size), "marker": "o"} for model, size in sizes.items()}
     else:
-        looks = {model: look(index + 1) for index, model in enumerate(sizes.index)}
+        styles = {model: series_style(index + 1) for index, model in enumerate(sizes.index)}
     for model, size in sizes.items():
-        looks[model] |= {"linestyle": "--", "markerfacecolor": "white"} if notes.get(model) else {}
+        styles[model] |= {"linestyle": "--", "markerfacecolor": "white"} if notes.get(model) else {}
         if len(sizes) <= MAX_NAMED:
             about = filter(None, ["" if np.isnan(size) else format_count(size), notes.get(model)])
-            key[f"{plain(model, 24)} ({', '.join(about)})".removesuffix(" ()")] = looks[model]
-    return looks
+            legend[f"{plain(model, 24)} ({', '.join(about)})".removesuffix(" ()")] = styles[model]
+    return styles
 
 
 def by_shots(scores: Scores) -> Plot | None:
@@ -147,17 +153,20 @@ def by_shots(scores: Scores) -> Plot | None:
     subjects = {title: own[own["leads"] | (own["note"] != "")] for title, own in subjects.items() if len(own)}
     if not subjects:
         return None
-    plot, key = Plot("shots", _caption("Score by the number of shots, for each size.", scores), len(subjects)), Looks()
-    panels = [_panel(plot, "Shots", own, title, key, log_x=False) for title, own in subjects.items()]
+    plot, legend = (
+        Plot("shots", _caption("Score by the number of shots, for each size.", scores), len(subjects)),
+        Styles(),
+    )
+    panels = [_panel(plot, "Shots", own, title, legend, log_x=False) for title, own in subjects.items()]
     models = pd.concat(subjects.values()).groupby("model")[["params", "note"]].first().sort_values("params")
-    looks = _model_looks(plot, panels[-1], models["params"], key, models["note"].to_dict())
+    styles = _model_styles(plot, panels[-1], models["params"], legend, models["note"].to_dict())
     for axes, (title, own) in zip(panels, subjects.items(), strict=True):
         counts = np.sort(own["shots"].unique())
         axes.set_xscale("function", functions=(np.arcsinh, np.sinh))  # logarithmic, with room for 0
         for model, line in own.sort_values("shots").groupby("model"):
-            plot.bars(axes, model, line["shots"], _ranges(line), {"task": title}, **looks[model])
+            plot.bars(axes, model, line["shots"], _ranges(line), {"task": title}, **styles[model])
         axes.set_xticks(ticks := counts[:: 1 + len(counts) // 9], [f"{count:g}" for count in ticks])
-    return _finish(plot, key)
+    return _finish(plot, legend)
 
 
 def companions(scores: Scores) -> Plot | None:
@@ -171,16 +180,16 @@ def companions(scores: Scores) -> Plot | None:
             pairs.append((steps[0] not in _EXACT, task, metrics[steps[0]], companion))
     if not pairs:
         return None
-    shown, key = sorted(pairs, key=lambda pair: pair[0])[:6], Looks()
+    shown, legend = sorted(pairs, key=lambda pair: pair[0])[:6], Styles()
     caption = (
-        "Each score beside its continuous companion. A jump in the score alone is an effect of the metric."
+        "Each score beside a continuous metric. A jump in the score alone is an artifact of the metric."
         + f" These are {len(shown)} of {len(pairs)} tasks." * (len(shown) < len(pairs))
     )
     plot = Plot("companions", _caption(caption, scores), 2 * len(shown), 2 if len(shown) < 4 else 4, wide=True)
     for _, task, *sides in shown:
         for rows in sides:
-            _draw(plot, scores, scores.at_most_shots(rows), _scales(scores)[0], task, key)
-    return _finish(plot, key)
+            _draw(plot, scores, scores.at_most_shots(rows), _scales(scores)[0], task, legend)
+    return _finish(plot, legend)
 
 
 def of_scores(scores: Scores) -> list[Plot | None]:
@@ -195,11 +204,11 @@ def positions(losses: Mapping[str, Sequence[float | None]], sizes: Mapping[str, 
             lines[model] = loss.groupby(np.floor(3 * np.log2(loss["x"]))).mean()
     if not lines:
         return None
-    caption = "Held-out loss by position in the context, in nats a token, averaged over thirds of an octave."
-    plot, key = Plot("positions", caption), Looks()
+    caption = "Held-out loss by position in the context, in nats per token, averaged in logarithmic bins."
+    plot, legend = Plot("positions", caption), Styles()
     axes = plot.panel("Position in the context", "Loss")
     ordered = pd.Series({model: sizes.get(model) for model in lines}, dtype=float).sort_values(kind="stable")
-    for model, looks in _model_looks(plot, axes, ordered, key, {}).items():
-        looks["marker"] = ""  # in the legend too
-        plot.line(axes, model, lines[model]["x"], lines[model]["y"], **looks)
-    return _finish(plot, key)
+    for model, styles in _model_styles(plot, axes, ordered, legend, {}).items():
+        styles["marker"] = ""  # in the legend too
+        plot.line(axes, model, lines[model]["x"], lines[model]["y"], **styles)
+    return _finish(plot, legend)

@@ -13,10 +13,10 @@ import pandas as pd
 from scaling.errors import InputError
 from scaling.evaluate.caveats import describe_caveats, happened
 from scaling.io.numbers import fold, format_count, number
+from scaling.io.storage import PathLike
 from scaling.io.tables import SUMMARIES, Table, is_missing, read_table
 from scaling.laws import columns
 from scaling.laws.forecast import Z
-from scaling.laws.reading import Source
 from scaling.laws.selection import clusters
 from scaling.report.item_sets import by_item_set
 
@@ -45,7 +45,7 @@ def _setting(table: Table, header: str, row: int, shots: float) -> tuple[str, fl
     return "zero-shot" if named == 0 else "one-shot" if found[1] == "one" else "few-shot", named
 
 
-def read_scores(source: Source) -> "Scores":
+def read_scores(source: PathLike | pd.DataFrame) -> "Scores":
     """Any table in the form of tasks.csv. It needs model, params, task and value, and setting or shots."""
     table = read_table(source, columns.is_known)
     found = {
@@ -88,10 +88,10 @@ def read_scores(source: Source) -> "Scores":
         frame["setting"] = np.where(frame["shots"] > 0, "few-shot", "zero-shot")
     frame = frame.fillna({"step": -1, "flops": 6 * frame["params"] * frame["tokens"]}).drop_duplicates()
     keys = [*MODEL, "task", "metric", "setting", "shots", *columns.SCORED_ON]
-    for _, twins in frame[frame.duplicated(keys, keep=False)].groupby(keys, dropna=False, sort=False):
+    for _, duplicates in frame[frame.duplicated(keys, keep=False)].groupby(keys, dropna=False, sort=False):
         raise InputError(
-            f"{table.name}: rows {twins.index[0]} and {twins.index[1]} give different scores for the same model, task, "
-            "metric, setting and shots. Keep one, or tell them apart in the column of the model, task or step"
+            f"{table.name}: rows {duplicates.index[0]} and {duplicates.index[1]} give different scores for the "
+            "same model, task, metric, setting and shots. Keep one, or tell them apart by model, task or step"
         )
     for model, sizes in frame.groupby("model")["params"]:
         if sizes.max() > 1.05 * sizes.min():  # a fine-tuned head adds a few
@@ -104,7 +104,7 @@ def read_scores(source: Source) -> "Scores":
 
 
 def _mean(rows: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, int]:
-    """Over the same tasks in every cell, or cells would not compare: the set that keeps most, cells before tasks."""
+    """Means over the same tasks in every cell. That set of tasks is chosen to keep many cells, then many tasks."""
     cell = rows.groupby(keys, dropna=False).ngroup()
     tasks = rows["task"].groupby(cell).agg(frozenset)
     counts = Counter(tasks)
@@ -133,7 +133,7 @@ class Scores:
 
     @cached_property
     def models(self) -> pd.DataFrame:
-        """A row a checkpoint. `last` marks each model's last, and `rank` is the lower the better it is trained."""
+        """One row per checkpoint. `last` marks each model's last one, and a better trained one has a lower `rank`."""
         models = self.frame.groupby(MODEL, sort=False, as_index=False).agg(
             params=("params", "min"), flops=("flops", "first"), loss=("loss", "first"), note=("note", "max")
         )
@@ -149,8 +149,8 @@ class Scores:
         if rows.empty:
             return rows.assign(place=0.0, leads=False)
         place, ladder = clusters(rows[x], 1.02), rows["note"] == ""
-        rivals = clusters(rows["flops"], 1.02) if x == "loss" and rows["flops"].notna().all() else place
-        best = rows["rank"].where(ladder & rows["last"]).groupby(rivals).transform("min")
+        peers = clusters(rows["flops"], 1.02) if x == "loss" and rows["flops"].notna().all() else place
+        best = rows["rank"].where(ladder & rows["last"]).groupby(peers).transform("min")
         return rows.assign(place=place, leads=ladder & rows["last"] & (rows["rank"] == best)).sort_values(
             x, kind="stable"
         )
@@ -168,8 +168,8 @@ class Scores:
     def at_most_shots(rows: pd.DataFrame) -> pd.DataFrame:
         """A row for each setting: of the counts of shots that the most models have, the largest, not the best."""
         keys, shots = ["task", "metric", "setting"], rows["shots"].fillna(0)
-        merit = rows.groupby([*keys, shots])["model"].transform("nunique") * 1e9 + shots
-        return rows[merit == merit.groupby([rows[key] for key in keys]).transform("max")]
+        priority = rows.groupby([*keys, shots])["model"].transform("nunique") * 1e9 + shots
+        return rows[priority == priority.groupby([rows[key] for key in keys]).transform("max")]
 
     @cached_property
     def by_setting(self) -> pd.DataFrame:
@@ -177,7 +177,7 @@ class Scores:
 
     @cached_property
     def gaps(self) -> pd.DataFrame:
-        """How far fine-tuning leads few-shot. The errors are joined as if independent, which overstates them."""
+        """How far fine-tuning leads few-shot. The errors are combined as if independent, which overstates them."""
         rows = self.by_setting
         tuned = rows.loc[rows["setting"] == "fine-tuned", [*MODEL, "task", "value", "stderr"]]
         both = rows[rows["setting"] == "few-shot"].merge(tuned, on=[*MODEL, "task"], suffixes=("", "_tuned"))

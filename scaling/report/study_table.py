@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from scaling.laws import TypedTable
+
 _SETTINGS = ["variant", "params", "tokens", "unique_tokens", "learning_rate", "batch_tokens"]
 _REPEATING = 1.2  # epochs
 
@@ -31,13 +33,15 @@ class StudyTable:
 
     @property
     def loss_is_nats(self) -> bool:
-        """Under different tokenizers, only bits a byte compare."""
+        """Under different tokenizers, only bits per byte are comparable."""
         return "tokenizer" not in self.runs or self.runs["tokenizer"].nunique() < 2
 
     @property
-    def table(self) -> pd.DataFrame:
-        """With no loss that does not compare."""
-        return self.runs if self.loss_is_nats else self.runs.drop(columns=["loss", "perplexity"], errors="ignore")
+    def table(self) -> TypedTable:
+        """For fits and comparisons, without any loss that is not comparable."""
+        return TypedTable.of(
+            self.runs.drop(columns=[] if self.loss_is_nats else ["loss", "perplexity"], errors="ignore")
+        )
 
     @cached_property
     def axes(self) -> list[str]:
@@ -45,7 +49,7 @@ class StudyTable:
 
     @cached_property
     def finished(self) -> pd.DataFrame:
-        """`loss` is the one that compares. Across variants, runs are alike in `scale`, whatever a token costs."""
+        """`loss` is the comparable one. Matching runs of different variants share a `scale`, whatever their FLOPs."""
         runs = self.runs.reindex(columns=list(dict.fromkeys([*self.runs, *_SETTINGS, "budget", "bits_per_byte"])))
         runs = runs.assign(variant=runs["variant"].astype(str) if "variant" in self.runs else "")
         ranks = runs.groupby("variant")[["params", "tokens"]].rank(method="dense")

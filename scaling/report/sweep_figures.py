@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from scaling.io.numbers import format_count
+from scaling.io.numbers import format_count, number
 from scaling.laws import Ablation
 from scaling.laws.selection import clusters
 from scaling.report.figures import Scales
-from scaling.report.plot import FAINT, MARK_COLOUR, MAX_NAMED, Plot, look, plain, tick_text
+from scaling.report.plot import FAINT, FLOPS, MARK_COLOUR, MAX_NAMED, Plot, plain, series_style
 from scaling.report.study_table import StudyTable, varies
 
-_KNOBS = {"train.rate_scale": "learning_rate", "train.batch_scale": "batch_tokens"}
+_TUNED_COLUMNS = {"train.rate_scale": "learning_rate", "train.batch_scale": "batch_tokens"}
 
 
 def perplexity(sweep: StudyTable) -> Plot | None:
@@ -26,23 +26,25 @@ def perplexity(sweep: StudyTable) -> Plot | None:
     plot = Plot("perplexity", caption, len(columns))
     panels = [plot.panel(scales.label(column), scales.label("loss")) for column in columns]
     named = len(sweep.variants) > 1
-    shade = None if named or "params" not in columns else plot.shades(panels[-1], runs["params"], "Parameters")
+    colour_of = None if named or "params" not in columns else plot.colour_bar(panels[-1], runs["params"], "Parameters")
     runs = runs.assign(level=runs["budget"].fillna(clusters(runs["tokens"], 1.1)), y=scales.show(runs["loss"]))
     for axes, column in zip(panels, columns, strict=True):
         for variant, own in runs.sort_values(column).groupby("variant"):
-            colour = look(sweep.variants.index(variant))["color"]
+            colour = series_style(sweep.variants.index(variant))["color"]
             lines = [line for _, line in own.groupby("level" if column == "params" else "params")]
             if len(lines) == len(own) and own["level"].nunique() in (1, len(own)):  # a ladder
                 lines = [own]
             colours = (
-                [FAINT if line["params"].nunique() > 1 else shade(line["params"].iloc[0]) for line in lines]
-                if shade
+                [FAINT if line["params"].nunique() > 1 else colour_of(line["params"].iloc[0]) for line in lines]
+                if colour_of
                 else colour
             )
             plot.join(axes, [line[[column, "y"]].to_numpy(float) for line in lines], colours)
-            plot.points(axes, variant or "runs", own[column], own["y"], color=shade(own["params"]) if shade else colour)
+            plot.points(
+                axes, variant or "runs", own[column], own["y"], color=colour_of(own["params"]) if colour_of else colour
+            )
     if named:
-        plot.legend({name: look(index) | {"marker": "o"} for index, name in enumerate(sweep.variants)})
+        plot.legend({name: series_style(index) | {"marker": "o"} for index, name in enumerate(sweep.variants)})
     return plot
 
 
@@ -51,20 +53,20 @@ def multipliers(ablation: Ablation) -> Plot | None:
         return None
     scales, names = Scales(loss_is_nats=ablation.table.loss_is_nats), list(ablation.table.variants.unique())
     measured = [effect for effect in ablation.effects if effect.points]
-    caption = "Each variant's least loss for its compute. " + bool(measured) * (
+    caption = "Each variant's lowest loss for its compute. " + bool(measured) * (
         "Beside it, how many times that compute the baseline needs for the same loss, with 90% intervals."
     )
     plot = Plot("multipliers", caption, 1 + bool(measured), wide=bool(measured))
     axes = plot.panel(scales.label("flops"), scales.label("loss"))
     for name, frontier in ablation.frontiers.items():
-        plot.line(axes, name, np.exp(frontier.log_flops), np.exp(frontier.log_loss), **look(names.index(name)))
+        plot.line(axes, name, np.exp(frontier.log_flops), np.exp(frontier.log_loss), **series_style(names.index(name)))
     if measured:
-        axes = plot.panel("Training FLOPs of the variant", "Compute multiplier")
+        axes = plot.panel(f"{FLOPS} of the variant", "Compute multiplier")
         axes.axhline(1, color="0.3", linewidth=0.8)
         for effect in measured:
             x, *values = pd.DataFrame(effect.points).to_numpy(float).T
-            plot.bars(axes, effect.variant, x, values, **look(names.index(effect.variant)))
-    plot.legend({name: look(names.index(name)) for name in ablation.frontiers})
+            plot.bars(axes, effect.variant, x, values, **series_style(names.index(effect.variant)))
+    plot.legend({name: series_style(names.index(name)) for name in ablation.frontiers})
     return plot
 
 
@@ -74,7 +76,7 @@ def effects(ablation: Ablation) -> Plot | None:
     if by_compute and len(ablation.effects) <= 3:
         return None
     label = "Compute multiplier" if by_compute else "Loss above the baseline's (%)"
-    caption = f"Each variant against {ablation.baseline}, with its 90% interval. Grey ones are noise or undecided."
+    caption = f"Each variant against {ablation.baseline}, with its 90% interval. Grey ones are not significant."
     plot = Plot("effects", caption, height=1.2 + 0.24 * len(ablation.effects))
     axes = plot.panel(label, "", log_x=by_compute, log_y=False)
     axes.axvline(int(by_compute), color="0.3", linewidth=0.8)
@@ -82,11 +84,11 @@ def effects(ablation: Ablation) -> Plot | None:
     for row, effect in enumerate(ablation.effects):
         values = np.array(effect.multiplier if by_compute else effect.loss_ratio, float)
         value, low, high = values if by_compute else 100 * (values - 1)
-        colour = look(1)["color"] if effect.verdict in ("better", "worse") else "0.55"
+        colour = series_style(1)["color"] if effect.verdict in ("better", "worse") else "0.55"
         axes.errorbar(value, row, xerr=[[value - low], [high - value]], fmt="o", color=colour, capsize=2)
         plot.record(axes, effect.variant, x=[value], low=[low], high=[high])
-        dearer = not by_compute and abs(effect.compute_ratio - 1) > 0.05
-        names.append(plain(effect.variant) + f" ({effect.compute_ratio:.2g}× compute)" * dearer)
+        costs_differ = not by_compute and abs(effect.compute_ratio - 1) > 0.05
+        names.append(plain(effect.variant) + f" ({effect.compute_ratio:.2g}× compute)" * costs_differ)
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.5, -0.5)
     return plot
@@ -118,11 +120,11 @@ def axes_of(sweep: StudyTable) -> Plot | None:
             )
             axes.minorticks_off()
         compute = own.groupby("scale")["flops"].median()
-        shade = plot.shades(axes, compute, scales.label("flops")) if len(compute) > 1 else None
+        colour_of = plot.colour_bar(axes, compute, scales.label("flops")) if len(compute) > 1 else None
         for scale, line in own.groupby("scale"):
             loss, error = line["loss"], line["loss"] * line["spread"] / np.sqrt(line["seeds"])
-            series = f"{tick_text(compute[scale], 'FLOPs')} FLOPs"
-            colour = shade(compute[scale]) if shade else look(1)["color"]
+            series = f"{number(compute[scale], 2)} FLOPs"
+            colour = colour_of(compute[scale]) if colour_of else series_style(1)["color"]
             plot.bars(axes, series, line["x"], (loss, loss - error, loss + error), color=colour, marker="o")
         best = own.loc[own.groupby("scale")["loss"].idxmin()]
         plot.points(axes, "best", best["x"], best["loss"], color=MARK_COLOUR, marker="X", s=40)
@@ -138,10 +140,10 @@ def repeats(sweep: StudyTable) -> Plot | None:
     axes = plot.panel("Tokens, repeats included", Scales(loss_is_nats=sweep.loss_is_nats).label("loss"))
     lines = {"Fresh": runs[runs["pool"].isna()]}
     lines |= {f"{format_count(pool)} unique": line for pool, line in runs.groupby("pool")}
-    looks = {name: look(index) for index, (name, line) in enumerate(lines.items()) if len(line)}
-    for name in looks:
-        plot.line(axes, name, lines[name]["tokens"], lines[name]["loss"], **looks[name])
-    plot.legend(looks)
+    styles = {name: series_style(index) for index, (name, line) in enumerate(lines.items()) if len(line)}
+    for name in styles:
+        plot.line(axes, name, lines[name]["tokens"], lines[name]["loss"], **styles[name])
+    plot.legend(styles)
     return plot
 
 
@@ -151,30 +153,37 @@ def tuning(sweep: StudyTable) -> Plot | None:
         return None
     grids = dict(iter(runs.groupby(["params", clusters(runs["tokens"], 1.1)])))
     tuned = [name for name in sweep.axes if is_numeric_dtype(runs[name])]
-    # The rule's rate follows the batch, so where both are tuned only their factors lie on a grid.
-    knobs = tuned if len(tuned) > 1 else [_KNOBS.get(name, name) for name in tuned] or list(_KNOBS.values())
-    knobs = [knob for knob in knobs if any(grid[knob].nunique() > 1 for grid in grids.values())]
-    if not knobs:
+    # The recipe's learning rate depends on the batch size, so where both are tuned only their factors lie on a grid.
+    settings = (
+        tuned if len(tuned) > 1 else [_TUNED_COLUMNS.get(name, name) for name in tuned] or list(_TUNED_COLUMNS.values())
+    )
+    settings = [setting for setting in settings if any(grid[setting].nunique() > 1 for grid in grids.values())]
+    if not settings:
         return None
     caption = "Loss for each size and length, at the best of the other settings. A cross marks the best run."
-    plot, scales = Plot("tuning", caption, len(knobs), wide=len(knobs) > 1), Scales(loss_is_nats=sweep.loss_is_nats)
+    plot, scales = (
+        Plot("tuning", caption, len(settings), wide=len(settings) > 1),
+        Scales(loss_is_nats=sweep.loss_is_nats),
+    )
     panels = [
-        plot.panel(scales.label(knob.removeprefix("train.")), scales.label("loss"), log_x=runs[knob].min() > 0)
-        for knob in knobs
+        plot.panel(scales.label(setting.removeprefix("train.")), scales.label("loss"), log_x=runs[setting].min() > 0)
+        for setting in settings
     ]
-    shade = plot.shades(panels[-1], runs["params"], "Parameters") if len(grids) > MAX_NAMED else None
-    looks = {
-        f"{format_count(params)} on {format_count(tokens)} tokens": {"color": shade(params)} if shade else look(index)
+    colour_of = plot.colour_bar(panels[-1], runs["params"], "Parameters") if len(grids) > MAX_NAMED else None
+    styles = {
+        f"{format_count(params)} on {format_count(tokens)} tokens": {"color": colour_of(params)}
+        if colour_of
+        else series_style(index)
         for index, (params, tokens) in enumerate(grids)
     }
     best = runs.loc[[grid["loss"].idxmin() for grid in grids.values()]]
-    for axes, knob in zip(panels, knobs, strict=True):
-        for name, grid in zip(looks, grids.values(), strict=False):
-            loss = grid.groupby(knob)["loss"].min()
-            plot.line(axes, name, loss.index, loss, **looks[name])
-        plot.points(axes, "best", best[knob], best["loss"], color=MARK_COLOUR, marker="X", s=50)
-        # A run that blew up must not flatten the rest.
+    for axes, setting in zip(panels, settings, strict=True):
+        for name, grid in zip(styles, grids.values(), strict=False):
+            loss = grid.groupby(setting)["loss"].min()
+            plot.line(axes, name, loss.index, loss, **styles[name])
+        plot.points(axes, "best", best[setting], best["loss"], color=MARK_COLOUR, marker="X", s=50)
+        # A run that diverged must not flatten the rest.
         axes.set_ylim(top=min(axes.get_ylim()[1], 1.2 * best["loss"].max()))
-    if not shade:
-        plot.legend(looks)
+    if not colour_of:
+        plot.legend(styles)
     return plot

@@ -7,20 +7,23 @@ import pandas as pd
 import yaml
 
 from scaling.io.numbers import format_count
-from scaling.laws.forecast import student
+from scaling.laws.engine import Problem
+from scaling.laws.forecast import t_quantile
+from scaling.laws.forms import find_law
+from scaling.laws.selection import vertex
 from scaling.spec.recipe import Rule
 
 _INPUTS = ("params", "tokens")
 
 
 def _best_value(losses: pd.Series) -> tuple[float, bool]:
-    """The bottom of a parabola through the best value and its neighbours, and whether it has both."""
+    """The minimum of a parabola through the best value and its neighbours, and whether it has both neighbours."""
     at = int(losses.argmin())
     near = losses.iloc[max(0, at - 1) : at + 2]
     if len(near) < 3 or not np.isfinite(near).all():  # a neighbour that diverged brackets it too
         return losses.index[at], len(near) == 3
-    curve, slope, _ = np.polyfit(np.log(near.index.to_numpy(float)), near, 2)
-    return float(np.exp(-slope / (2 * curve))) if curve > 0 else losses.index[at], True
+    lowest = vertex(np.log(near.index.to_numpy(float)), near.to_numpy())
+    return float(np.exp(lowest[0])) if lowest else losses.index[at], True
 
 
 def best_values(runs: pd.DataFrame, key: str, keys: Sequence[str]) -> pd.DataFrame:
@@ -35,22 +38,30 @@ def best_values(runs: pd.DataFrame, key: str, keys: Sequence[str]) -> pd.DataFra
 
 
 def power_law(points: pd.DataFrame) -> Rule:
-    """An exponent is kept only if the points show it: noise in one would mistune a run a thousand times as large."""
-    logs = np.log(points[[*_INPUTS, "value"]])
-    centre, shown = logs.mean(), [name for name in _INPUTS if points["inner"].all() and np.ptp(logs[name]) > 0.1]
-    if len(shown) == 2 and abs(logs["params"].corr(logs["tokens"])) > 0.95:
-        shown = ["params"]  # the two grew together, and cannot be told apart
-    exponents: dict[str, float] = {}
-    while shown and not exponents:
-        x, y = (logs - centre)[shown].to_numpy(), (logs - centre)["value"].to_numpy()
-        slopes, spare = np.linalg.lstsq(x, y)[0], len(y) - len(shown) - 1
-        errors = np.sqrt(((y - x @ slopes) ** 2).sum() / max(1, spare) * np.diag(np.linalg.inv(x.T @ x)))
-        margins = np.abs(slopes) - student(max(1, spare)) * errors
-        if spare > 0 and margins.min() > 0:
-            exponents = {f"{name}_exponent": round(float(s), 3) for name, s in zip(shown, slopes, strict=True)}
-        else:
-            shown.pop(int(margins.argmin()))
-    return Rule(**{name: float(f"{value:.3g}") for name, value in np.exp(centre).items()}, **exponents)
+    """The law of `fit --law hyperparameters`, with each exponent that is not significant fixed at 0.
+
+    Noise in an exponent would mistune a run that is a thousand times as large.
+    """
+    law, logs = find_law("hyperparameters"), np.log(points[list(_INPUTS)])
+    exponents = dict(zip(_INPUTS, law.coefficients[1:], strict=True))
+    free = [name for name in _INPUTS if points["inner"].all() and np.ptp(logs[name]) > 0.1]
+    if len(free) == 2 and abs(logs["params"].corr(logs["tokens"])) > 0.95:
+        free = ["params"]  # the two grew together, and cannot be told apart
+    while True:
+        fixed = [exponents[name] for name in _INPUTS if name not in free]
+        problem = Problem(law, points.rename(columns={"value": law.target}), fixed)
+        point = problem.solve(np.ones((1, len(points))))[0]
+        which, dof = [1 + _INPUTS.index(name) for name in free], len(points) - len(free) - 1
+        slopes, variance = problem.jacobian(point)[which], (problem.residuals(point) ** 2).sum() / max(1, dof)
+        errors = np.sqrt(variance * np.diag(np.linalg.inv(slopes @ slopes.T)))
+        margins = np.abs(point[which]) - t_quantile(max(1, dof)) * errors
+        if not free or (dof > 0 and margins.min() > 0):
+            break
+        free.pop(int(margins.argmin()))
+    centre = {"value" if name == law.target else name: float(f"{x:.3g}") for name, x in problem.typical.items()}
+    return Rule(
+        **centre, **{f"{name}_exponent": round(float(point[i]), 3) for name, i in zip(free, which, strict=True)}
+    )
 
 
 def _in_words(key: str, rule: Rule, points: pd.DataFrame) -> str:
@@ -61,9 +72,8 @@ def _in_words(key: str, rule: Rule, points: pd.DataFrame) -> str:
     ]
     text = f"{key} = {rule.value:g}{''.join(factors)}, from {len(points)} grids"
     if edges := [f"{value:g}" for value in points["value"][~points["inner"]]]:
-        return (
-            f"{text}. In {len(edges)} the best was at the edge ({', '.join(dict.fromkeys(edges))}): widen tune.{key}."
-        )
+        values = ", ".join(dict.fromkeys(edges))
+        return f"{text}. In {len(edges)} of them the best value was at the edge ({values}): widen tune.{key}."
     return text + ("." if factors else ", which show no trend with size or length.")
 
 

@@ -7,9 +7,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from scaling import plugins
 from scaling.cli import laws
 from scaling.errors import InputError
-from scaling.laws import LAWS
+from scaling.laws import forms  # noqa: F401  (registers the built-in laws)
+from tests.laws import made_up
 from tests.laws.sweeps import TRUE, ablation, sweep, true_best_params, true_loss
 
 
@@ -85,7 +87,9 @@ def test_variants_are_compared(folder):
 
 
 def test_help_names_every_law():
-    assert set(LAWS) <= set(run("fit", "--help").replace(",", " ").replace(".", " ").split())
+    built_in = {name for name, definition in plugins.defined("law").items() if not definition.sources}
+    assert len(built_in) == 14
+    assert built_in <= set(run("fit", "--help").replace(",", " ").replace(".", " ").split())
 
 
 @pytest.mark.parametrize(
@@ -108,3 +112,31 @@ def test_help_names_every_law():
 def test_bad_options(folder, arguments, message):
     with pytest.raises(InputError, match=message):
         run("fit", folder, *arguments)
+
+
+IDEA = '''
+import numpy as np
+from scaling import plugins
+
+@plugins.law(target="change")
+def bowl_of_a_file(shift, heat, *, a, b, centre, g):
+    """A signed target, of columns that are zero and negative."""
+    return a + b * (shift - centre) ** 2 * np.exp(g * heat)
+'''
+
+
+def test_a_law_from_a_file(folder):
+    (folder / "idea.py").write_text(IDEA)
+    plugins.load(folder / "idea.py")
+    made_up.table("bowl", noise=0.01).rename(columns={"heat": "T"}).to_csv(folder / "results.csv", index=False)
+    (folder / "new.csv").write_text("Shift,T\n-0.7,1\n")
+    command = ["fit", folder, "--law", "bowl_of_a_file", "--column", "heat=T", "--predict", folder / "new.csv"]
+    assert "Law bowl_of_a_file: change = a + b * (shift - centre) ** 2 * exp(g * heat)" in run(*command)
+    answer = json.loads(run(*command, "--json", "--out", folder / "out"))
+    (row,) = answer["predictions"]
+    assert row["low"] < -4000 < row["high"] < row["low"] + 100 and answer["backtest"] is None
+    drawn = pd.read_csv(folder / "out/figures/predicted.csv")
+    assert drawn["y"].tolist() == pytest.approx(drawn["x"].tolist(), rel=0.03)
+    assert {path.stem for path in folder.glob("out/figures/*")} == {"predicted", "law", "residuals"}
+    with pytest.raises(InputError, match="--plugin FILE"):
+        run("fit", folder, "--law", "unknown")

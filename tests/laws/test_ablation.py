@@ -82,7 +82,7 @@ def test_different_tokenizers_are_compared_in_bits_a_byte():
     table = ablation(2, scales=2).eval("tokenizer = variant").eval("bpb = loss")
     table.loc[table["variant"] == "new", "loss"] *= 1.5
     assert effect_of(table).multiplier.value == pytest.approx(2, rel=0.1)
-    with pytest.raises(InputError, match="only their bits a byte compare"):
+    with pytest.raises(InputError, match="only their bits per byte are comparable"):
         compare(table.drop(columns="bpb"))
     with pytest.raises(InputError, match="2 kinds in column 'tokenizer'"):
         fit(table.drop(columns="variant").query("seed == 0"), "kaplan-c")

@@ -60,7 +60,7 @@ def test_a_constant_factor_in_the_count_stays_at_any_size():
 def test_a_best_run_past_the_tables_edge_is_flagged(exact):
     assert exact.for_budget(1e20).note is None
     runs = sweep()
-    assert "fewer tokens a parameter" in fit(runs.query("tokens > 40 * params"), samples=20).for_budget(1e20).note
+    assert "fewer tokens per parameter" in fit(runs.query("tokens > 40 * params"), samples=20).for_budget(1e20).note
 
 
 def test_chips_and_hours():

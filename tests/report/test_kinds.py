@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from scaling import plugins
 from scaling.report import write_report
 from scaling.report.plot import Plot
+from tests.laws import made_up
 from tests.laws.sweeps import ablation, grid, tiny_loss
 from tests.report.pages import Page
 from tests.report.test_scores import scores
@@ -73,7 +75,7 @@ def test_an_ablation_opens_the_page_and_its_baseline_gets_the_law(report, tmp_pa
     assert texts.index("new is better than old.") < texts.index("The law: compute")
 
 
-def test_an_axis_of_tokenizers_is_shown_in_bits_a_byte(report, tmp_path):
+def test_an_axis_of_tokenizers_is_shown_in_bits_per_byte(report, tmp_path):
     runs = grid(tokenizer=[256, 512, 1024, 2048, 4096, 8192], params=[1e5], tokens=[1e6], seed=[0, 1])
     runs["data.tokenizer.vocab"], runs["variant"] = runs["tokenizer"], runs["tokenizer"].map("vocab={}".format)
     runs["loss"] = np.log(runs["tokenizer"])
@@ -82,8 +84,8 @@ def test_an_axis_of_tokenizers_is_shown_in_bits_a_byte(report, tmp_path):
     tokenizers = pd.DataFrame({"tokenizer": ["=a"], "vocab": [256], "source": ["books"], "bytes_per_token": [1.25]})
     _, fits, figures = report(runs, tasks=tasks, tokenizers=tokenizers, positions={"r0": [None, 3.0], "r2": [1, 1]})
     assert {effect["verdict"] for effect in fits["ablation"]["effects"]} == {"better"}
-    assert figures["axes"].query("series == 'best'")[["x", "y_is"]].to_numpy().tolist() == [[2048, "Bits a byte"]]
-    assert set(figures["scores"].query("x_is == 'Held-out bits a byte'")["x"].round(2)) == {2.09, 2.04, 2.01}
+    assert figures["axes"].query("series == 'best'")[["x", "y_is"]].to_numpy().tolist() == [[2048, "Bits per byte"]]
+    assert set(figures["scores"].query("x_is == 'Held-out bits per byte'")["x"].round(2)) == {2.09, 2.04, 2.01}
     assert figures["positions"][["series", "x", "y"]].to_numpy().tolist() == [["r0", 2, 3]]
     assert "1.25" in Page(tmp_path / "report.html").texts and "'=a" in (tmp_path / "tokenizers.csv").read_text()
 
@@ -102,3 +104,21 @@ def test_published_models_alone(report):
     answer, fits, figures = report(pd.DataFrame(), tasks=scores(), positions={"tiny": [4.0, 3.0]})
     assert answer.startswith("a, exact_match of large (100M)") and not fits["refusals"]
     assert set(figures) == {"scores", "gap", "shots", "companions", "positions"}
+
+
+def test_a_law_that_the_study_names_is_fitted_to_all_its_variants(report, tmp_path):
+    plugins.law(made_up.streams, name="streams-of-a-study")
+    runs = made_up.table("streams").set_axis(["params", "model.mlp.streams", "loss"], axis=1)
+    runs = runs.assign(tokens=1e9, variant=runs["model.mlp.streams"].map("streams={}".format), status="done")
+    runs.loc[4, ["status", "loss"]] = ["diverged", np.nan]
+    columns = {"num_params": "params", "parallel_size": "model.mlp.streams"}
+    answer, fits, figures = report(runs, law=("streams-of-a-study", columns))
+    assert fits["custom_law"]["coefficients"] == pytest.approx(made_up.CASES["streams"][3], rel=1e-4)
+    assert (fits["custom_law"]["runs"], fits["custom_law"]["warnings"], fits["law"]["runs"]) == (20, [], 7)
+    assert answer.startswith("Law streams-of-a-study") and {"custom_law", "predicted", "law"} <= set(figures)
+    assert "The law: streams-of-a-study" in Page(tmp_path / "report.html").texts
+
+    for law, reason in ((("absent", {}), "--plugin FILE"), (("streams-of-a-study", {}), "parallel_size")):
+        answer, fits, _ = report(runs, law=law)
+        assert fits["custom_law"] is None and reason in fits["refusals"]["custom_law"] and reason in answer
+        assert fits["law"] and fits["ablation"]

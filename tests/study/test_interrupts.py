@@ -20,7 +20,7 @@ STAGES = [
     ("scaling.evaluate.evaluation", "score_spans"),
     ("scaling.finetuning.training", "place"),
     ("scaling.finetuning.predictor", "place"),
-    ("scaling.report.page", "_outputs"),
+    ("scaling.report.page", "Outputs"),
 ]
 
 
