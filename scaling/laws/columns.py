@@ -165,7 +165,8 @@ def find(
         header = mapping[quantity]
         return Column(named(table, header), _split_unit(header)[1]) if header else None
     if isinstance(table, TypedTable):
-        return next((Column(header) for header in (quantity, f"{quantity}_tokens") if header in table.cells), None)
+        header = "batch_tokens" if quantity == "batch" and quantity not in table.cells else quantity
+        return Column(header) if header in table.cells else None
     taken = {fold(header) for header in mapping.values()}
     free = {
         header: _split_unit(header)

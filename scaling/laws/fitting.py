@@ -13,7 +13,6 @@ from scaling import plugins
 from scaling.errors import InputError
 from scaling.laws import forecast
 from scaling.laws.allocation import Allocation, Allocator, FlopCount, perplexities
-from scaling.laws.engine import Problem
 from scaling.laws.forecast import Backtest, Candidate, FittedLaw
 from scaling.laws.forms import find_law
 from scaling.laws.law import FitObjective, Law, Weights
@@ -235,24 +234,22 @@ def fit(
 
 
 def _fit_generic(name: str, law: Law, table: TableSource, reading: Reading, samples: int, seed: int) -> Fit:
-    definition, arguments = plugins.find("law", name), [*law.inputs, law.target]
+    function, arguments = UserFunction(plugins.find("law", name)), [*law.inputs, law.target]
     if not (law.inputs and law.coefficients) or len({*arguments, "run", "low", "high"}) < len(arguments) + 3:
         raise InputError(
-            f"{definition} needs columns as its plain arguments, then `*`, then its coefficients, as in "
+            f"the law {name!r} needs columns as its plain arguments, then `*`, then its coefficients, as in "
             "`def law(params, *, A, alpha)`. No column may be its target, or be called run, low or high"
         )
     runs = read_arguments(table, reading, arguments)
     *inputs, target = runs.arguments
-    formula = law.formula or f"{law.target} = {UserFunction(definition).expression()}"
+    formula = law.formula or f"{law.target} = {function.expression()}"
     law = replace(law, inputs=tuple(inputs), target=target, formula=formula)
     points, left_out = runs.frame.sort_values([*inputs, target]), runs.listing()
     _check_support(name, law, points, left_out)
     if points[target].nunique() == 1:
         raise Unsupported(name, f"the {target} is the same in every row")
-    law, warnings = search(law, definition, points)
-    problem = Problem(law, points)
-    errors = problem.residuals(problem.solve(np.ones((1, len(points))))[0])
-    pooling = describe_pooling(runs.unread, points[inputs], errors)
+    law, residuals, warnings = search(law, function, points)
+    pooling = describe_pooling(runs.unread, points[inputs], residuals)
     _check_support(name, law, points, left_out, pooling)
     model = forecast.fit_law(law, points, samples, seed)
     explained = f"the law explains {max(0, model.r_squared):.0%} of the variance of the {target}"

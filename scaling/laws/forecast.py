@@ -12,6 +12,7 @@ import pandas as pd
 from scaling.laws.engine import Problem
 from scaling.laws.forms import find_law
 from scaling.laws.law import Array, Law, Weights
+from scaling.laws.reading import PARAM_COUNTS
 from scaling.laws.selection import SAME_SIZE, budgets, clusters, on_frontier
 from scaling.laws.support import objection
 
@@ -24,7 +25,7 @@ CANDIDATES = {5: ("tied",), 8: ("chinchilla",), 12: ("chinchilla", "coupled")}
 _USUAL_FLOOR, _FLOOR_SPREAD = 0.7, 0.1  # the prior on E over the best loss, which is 0.67 to 0.77 on eight tables
 _FLOORS_TRIED = 8
 _CORRELATED_RUNS = 5  # a wrong form gives neighbouring runs similar errors, so this many count as one observation
-_CHI_SQUARE_95 = 3.84  # for one coefficient
+CHI_SQUARE_95 = 3.84  # for one coefficient
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ def run_scale(law: Law, runs: pd.DataFrame) -> Array:
     """How large each run is. All are equally large if no input of the law says."""
     if law.inputs == ("loss",):
         return runs["loss"].to_numpy() ** -20.0  # as compute, by Kaplan's L(C)
-    sizes = [name for name in law.inputs if name in ("params", "tokens", "flops")]
-    if len(sizes) < 2 and "flops" not in sizes:
-        return runs[sizes[0]].to_numpy() if sizes else np.ones(len(runs))
+    sizes = [name for name in law.inputs if name in (*PARAM_COUNTS.values(), "tokens", "flops")]
+    if "flops" not in runs or (len(sizes) < 2 and "flops" not in sizes):
+        return runs[sizes].prod(axis=1).to_numpy()
     return budgets(runs).fillna(runs["flops"]).to_numpy()
 
 
@@ -149,7 +150,7 @@ class FittedLaw:
     @np.errstate(all="ignore")
     def _error(self, predicted: Array, observed: Array) -> Array:
         if self.law.relative:
-            return np.log(np.fmax(predicted, 1e-12 * np.minimum(observed, 1)) / observed)
+            return np.log(np.fmax(predicted, 1e-12 * (observed if self.law.is_generic else 1)) / observed)
         return np.nan_to_num((predicted - observed) / self.problem.target_unit, nan=1e6, posinf=1e6, neginf=-1e6)
 
     def _shifted(self, values: Array, errors: Array) -> Array:
@@ -338,7 +339,7 @@ def choose(
         problems = [Problem(replace(laws[name], weights=weighting), runs) for name in names]
         nested = [FittedLaw(problem, weights[weighting], weights["frontier"][0], samples, seed) for problem in problems]
         for name, model in zip(names, nested, strict=True):
-            ruled_out = bool(_deviance(model.weights[0], model.mean_error, nested[-1].mean_error) > _CHI_SQUARE_95)
+            ruled_out = bool(_deviance(model.weights[0], model.mean_error, nested[-1].mean_error) > CHI_SQUARE_95)
             models[Candidate(name, weighting, model.backtest_error, ruled_out)] = model
     # A tie goes to the earlier candidate.
     best = min(models, key=lambda candidate: (candidate.ruled_out, round(candidate.backtest_error or 0, 6)))

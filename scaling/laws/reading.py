@@ -14,10 +14,11 @@ from scaling.errors import InputError
 from scaling.io import storage
 from scaling.io.numbers import fold
 from scaling.io.tables import Table, read_table
-from scaling.laws import columns, rows
+from scaling.laws import columns
 from scaling.laws.columns import Column, TypedTable
 from scaling.laws.consistency import check_flops
 from scaling.laws.losses import name_the_loss
+from scaling.laws.screening import GROUPS, refuse_mixtures, set_aside
 from scaling.laws.selection import COPY
 
 TableSource: TypeAlias = storage.PathLike | pd.DataFrame | TypedTable
@@ -154,7 +155,7 @@ def read_runs(source: TableSource, reading: Reading, needed: Collection[str]) ->
     mapping = columns.canonical(reading.mapping)
     table = _open(source, mapping.values())
     mapping = _with_loss(table, mapping) if "loss" in needed else mapping
-    unwanted, unfinished = rows.set_aside(table, mapping, reading.where, reading.by)
+    unwanted, unfinished = set_aside(table, mapping, reading.where, reading.by)
     reader = _Reader(table, mapping, pd.concat([unwanted, unfinished]).sort_index())
     frame, count, variants = reader.frame, _read_sizes(reader, reading), pd.Series(dtype=object)
     if reading.by:
@@ -171,7 +172,7 @@ def read_runs(source: TableSource, reading: Reading, needed: Collection[str]) ->
         if seed := columns.find(table, "seed", mapping):
             frame["seed"] = table.labels(seed.header, frame.index)
     for _, group in frame.groupby("variant") if reading.by else [(None, frame)]:
-        rows.refuse_mixtures(table, group[group.columns.intersection(SIZES)], rows.GROUPS)
+        refuse_mixtures(table, group[group.columns.intersection(SIZES)], GROUPS)
         if reading.flops is None:
             check_flops(table, group, reader.origins)
     return reader.runs(count, loss, variants)
@@ -198,7 +199,7 @@ def read_arguments(source: TableSource, reading: Reading, arguments: Sequence[st
     table = _open(source, [*arguments, *given.values()])
     bound, mapping = _bind(table, arguments, given)
     mapping, is_study = _with_loss(table, mapping) if "loss" in bound else mapping, isinstance(table, TypedTable)
-    left_out = pd.concat(rows.set_aside(table, mapping, reading.where))
+    left_out = pd.concat(set_aside(table, mapping, reading.where))
     copies = table.cells.drop(left_out.index).map(fold).duplicated()
     reader = _Reader(table, mapping, pd.concat([left_out, pd.Series(COPY, copies.index[copies], object)]).sort_index())
     sizes = [name for name in bound if name in (*SIZES, "unique_tokens")]
@@ -217,7 +218,7 @@ def read_arguments(source: TableSource, reading: Reading, arguments: Sequence[st
         planned = [name for name in unread if name in ("variant", "params", "tokens") or "." in name]
         unread = unread[planned].apply(lambda cells: pd.factorize(cells)[0])
     else:
-        rows.refuse_mixtures(table, reader.frame[list(bound)[:-1]], {*rows.GROUPS, "group"} & set(map(fold, unread)))
+        refuse_mixtures(table, reader.frame[list(bound)[:-1]], {*GROUPS, "group"} & set(map(fold, unread)))
     return reader.runs(count, loss, pd.Series(dtype=object), arguments=bound, unread=unread)
 
 

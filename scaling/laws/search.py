@@ -5,21 +5,28 @@ solved for exactly (variable projection), which removes most of that range. The 
 best draws are refined by Levenberg-Marquardt, in rounds, until several starts agree on the optimum.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from scaling.errors import InputError
 from scaling.laws.engine import Problem
+from scaling.laws.forecast import CHI_SQUARE_95
 from scaling.laws.law import Array, Law
+from scaling.laws.support import objection
 from scaling.laws.user_function import UserFunction
 from scaling.plugins import Definition
 
 _MAX_ROWS = 1000  # the search sees a sample of a larger table
 _DRAWS, _REFINED, _MAX_ROUNDS = 400, 16, 20  # draws in each round, and those of them that are refined
+_MAX_RESTARTS = 6
 _AGREEING = 3  # independent starts that must reach the optimum
 _EXACT = 1e-7  # an error below this is rounding
+_OUTLIER = 6  # times the median error
 _HUGE = 2.0**100  # a linear coefficient of this size makes its term stand out from any other
 
 
@@ -28,6 +35,7 @@ class _Search:
 
     def __init__(self, law: Law, function: UserFunction, runs: pd.DataFrame, given: dict[str, Array]) -> None:
         self.law, self.function, self.given, self.random = law, function, given, np.random.default_rng(0)
+        runs = runs.sample(min(len(runs), _MAX_ROWS), random_state=0)
         self.inputs, self.observed = [runs[name].to_numpy(float) for name in law.inputs], runs[law.target].to_numpy()
         self.scale = self.observed if law.relative else np.full(len(runs), self.observed.std())
         self.signed = np.array([law.signed is None or name in law.signed for name in law.coefficients])
@@ -124,7 +132,7 @@ class _Search:
         return self.project(values(steps))[0]
 
     def optima(self) -> tuple[list[Array], bool]:
-        """The best distinct local optima, and whether enough independent starts reached the first."""
+        """The best distinct local optima, and whether enough independent starts reached the best of them."""
         self.find_linear()
         found: list[tuple[float, bool, Array]] = []  # its error, whether its start was independent, and the candidate
 
@@ -150,9 +158,9 @@ class _Search:
         for error, _, values in found:
             distinct.setdefault((round(np.log(error), 1), int((values < 0).sum())), values)
         best = min(found, key=lambda each: each[0])[2]
-        return [*(distinct[key] for key in sorted(distinct)[:5]), best], agreeing >= _AGREEING or history[
-            -1
-        ] < 10 * _EXACT
+        self.function.check(self.inputs, dict(zip(self.law.coefficients, best, strict=True)))
+        is_confirmed = agreeing >= _AGREEING or history[-1] < 10 * _EXACT
+        return [*(distinct[key] for key in sorted(distinct)[:5]), best], is_confirmed
 
 
 def _given_starts(law: Law, definition: Definition, runs: pd.DataFrame) -> dict[str, Array]:
@@ -170,55 +178,78 @@ def _given_starts(law: Law, definition: Definition, runs: pd.DataFrame) -> dict[
 
 
 def _starting_at(law: Law, runs: pd.DataFrame, values: dict[str, float]) -> Law:
-    units = Problem(law, runs).steps(values, 1e-3)
-    signed = law.coefficients if law.signed is None else law.signed
+    units, signed = Problem(law, runs).steps(values, 1e-3), law.coefficients if law.signed is None else law.signed
     # A positive coefficient is fitted by its logarithm, and so cannot start at 0.
-    start = {
-        name: value if name in signed or value > units[name] / 100 else units[name] for name, value in values.items()
-    }
-    return replace(law, start=start, signed=signed, units=units)
+    at_zero = {name: units[name] for name in values if name not in signed and values[name] < units[name] / 100}
+    return replace(law, start=values | at_zero, signed=signed, units=units)
+
+
+class _Optimum(NamedTuple):
+    score: float  # the deviance and the penalties
+    law: Law  # which starts there
+    residuals: Array
+    negative: list[str]  # though neither `signed` nor a start said that they might be
+    is_confirmed: bool
+
+
+def _polish(searcher: _Search, runs: pd.DataFrame, presumed_positive: list[str]) -> _Optimum:
+    """The best of the search's optima, under the law's own objective and on all the runs."""
+    law, (optima, is_confirmed), results = searcher.law, searcher.optima(), []
+    for values in optima:
+        ready = _starting_at(law, runs, dict(zip(law.coefficients, values, strict=True)))
+        for _ in range(_MAX_RESTARTS):  # along a flat, curved valley the solver can run out of steps
+            problem, start = Problem(ready, runs), ready.starts({})
+            point = problem.solve(np.ones((1, len(runs))))[0]
+            solved = {name: float(value) for name, value in problem.coefficients(point).items()}
+            residuals, ready = problem.residuals(point), _starting_at(law, runs, solved)
+            if np.allclose([*start.values()], [*ready.starts({}).values()], rtol=1e-3, atol=0):
+                break
+        error = np.abs(residuals).mean() if law.objective == "huber" else np.sqrt((residuals**2).mean())
+        if np.isfinite(error):
+            # An optimum with unexpected signs, or a degenerate one, has to fit significantly better to be chosen.
+            negative = [name for name in presumed_positive if solved[name] < 0]
+            penalty = CHI_SQUARE_95 * (min(len(negative), 2) + bool(objection(ready, runs)))
+            score = round(2 * len(runs) * np.log(max(error, _EXACT)) + penalty, 2)
+            results.append(_Optimum(score, ready, residuals, negative, is_confirmed))
+    if not results:
+        raise InputError(f"{searcher.function.definition} is not positive in every row at any optimum that was found")
+    return min(results, key=attrgetter("score"))
 
 
 @np.errstate(all="ignore")
-def search(law: Law, definition: Definition, runs: pd.DataFrame) -> tuple[Law, list[str]]:
-    """The law, made ready for the solver with the optimum as its start, and any warnings."""
-    observed, function = runs[law.target], UserFunction(definition)
+def search(law: Law, function: UserFunction, runs: pd.DataFrame) -> tuple[Law, Array, list[str]]:
+    """The law, made ready for the solver with the optimum as its start. Also its residuals, and any warnings."""
+    observed = runs[law.target]
     is_positive = bool((observed > 0).all())
     objective = law.objective or ("huber" if is_positive and law.target not in ("error", "accuracy") else "squares")
     if not (is_positive or objective == "squares"):
-        raise InputError(
-            f"the objective {objective} needs a {law.target} above 0 in every row; use --objective squares"
-        )
+        raise InputError(f"the objective {objective} needs a positive {law.target}; use --objective squares")
     law = replace(law, function=function, objective=objective, relative=objective != "squares")
     if not (law.relative and law.target == "loss"):  # a loss's usual drift is about a tenth of its spread in a sweep
         law = replace(law, drift=0.1 * (np.log(observed).std() if law.relative else 1))
-    given = _given_starts(law, definition, runs)
-    searcher = _Search(law, function, runs.sample(min(len(runs), _MAX_ROWS), random_state=0), given)
-    optima, is_confirmed = searcher.optima()
-    function.check(searcher.inputs, dict(zip(law.coefficients, optima[-1], strict=True)))
+    given = _given_starts(law, function.definition, runs)
+    positive = [name for name in law.coefficients if law.signed is None and min(given.get(name, [0])) >= 0]
 
-    results = []
-    for values in optima:
-        problem = Problem(_starting_at(law, runs, dict(zip(law.coefficients, values, strict=True))), runs)
-        point = problem.solve(np.ones((1, len(runs))))[0]
-        solved = {name: float(value) for name, value in problem.coefficients(point).items()}
-        error = np.mean(np.abs(problem.residuals(point)) ** (power := 1 + (objective != "huber"))) ** (1 / power)
-        # By convention, coefficients are positive. A solution with other signs has to fit noticeably better.
-        odd = [name for name in solved if law.signed is None and solved[name] < 0 <= min(given.get(name, [0]))]
-        deviance = np.nan_to_num(2 * len(runs) * np.log(max(error, _EXACT)), nan=np.inf)
-        results.append((round(deviance + 2 * min(len(odd), 2), 2), odd, solved))
-    deviance, odd, solved = min(results, key=lambda result: result[0])
-    if not deviance < 1e300:
-        raise InputError(f"{definition} is not {'positive' if law.relative else 'finite'} in every row at any optimum")
-    warnings = []
-    if not is_confirmed:
-        warnings.append(
-            "Few of the search's starts reached this fit, so a better one may exist. Give the coefficients default "
-            "values of about the right size."
-        )
-    if odd and law.target == "loss":
-        warnings.append(
-            f"The best fit has a negative {' and '.join(odd)}. To keep coefficients positive, list only those that "
-            "may be negative in @plugins.law(signed=[...])."
-        )
-    return _starting_at(law, runs, solved), warnings
+    best = _polish(searcher := _Search(law, function, runs, given), runs, positive)
+    # The search minimizes squares, so a typo in the table can lead it to an optimum that the Huber loss cannot leave.
+    usual = runs[np.abs(best.residuals) <= max(0.05, _OUTLIER * np.median(np.abs(best.residuals)))]
+    if objective == "huber" and len(law.coefficients) < len(usual) < len(runs):
+        best = min(_polish(_Search(law, function, usual, given), runs, positive), best, key=attrgetter("score"))
+    # With few noisy runs, E + A/N^alpha often fits slightly better with a negative E, and then extrapolates badly.
+    bounded = set(positive).intersection(np.array(law.coefficients)[searcher.linear])
+    if law.target == "loss" and bounded.intersection(best.negative):
+        constrained = replace(law, signed=set(law.coefficients) - bounded)
+        best = min(best, _polish(_Search(constrained, function, usual, given), runs, positive), key=attrgetter("score"))
+    return best.law, best.residuals, list(_warnings(best))
+
+
+def _warnings(best: _Optimum) -> Iterator[str]:
+    law = best.law
+    if not best.is_confirmed:
+        yield "Few starts of the search reached this fit, so a better one may exist. Give the coefficients defaults."
+    if best.negative and law.target == "loss":
+        yield f"The fit has a negative {', '.join(best.negative)}. Say which may be with @plugins.law(signed=[...])."
+    if at_zero := [
+        name for name, start in law.starts({}).items() if start == law.units[name] and name not in (law.signed or ())
+    ]:
+        yield f"The fit holds {', '.join(at_zero)} at the bound 0. Allow either sign with @plugins.law(signed=[...])."

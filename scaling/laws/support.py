@@ -100,7 +100,8 @@ def describe_pooling(unread: pd.DataFrame, inputs: pd.DataFrame, residuals: Arra
     found, errors = [], pd.Series(residuals - residuals.mean(), inputs.index)
     for header, cells in unread.loc[inputs.index].items():
         labels = cells.map(fold)
-        if not 2 <= (count := labels.nunique()) <= len(labels) / 2 or quantity_of(header) in ("seed", "status"):
+        is_grouping = 2 <= (count := labels.nunique()) <= cells.count() / 2
+        if not is_grouping or quantity_of(header) in ("seed", "status", "budget"):
             continue
         is_text = pd.to_numeric(cells.dropna(), errors="coerce").isna().any()
         splits_replicates = labels.groupby([inputs[name] for name in inputs]).nunique().max() > 1

@@ -67,6 +67,21 @@ def test_starts_and_signs():
     assert 0 <= fitted(streams, harmful, {"signed": []}).coefficients["k"] < 1e-4
 
 
+@pytest.mark.parametrize(("name", "row"), [("streams", 7), ("streams", 14), ("additive", 14), ("transfer", 7)])
+def test_a_typo_does_not_mislead_the_search(name, row):
+    runs = table(name, noise=0.0005)
+    runs.loc[row, "loss"] *= 10
+    law = fitted(CASES[name][0], runs)
+    assert law.coefficients == pytest.approx(CASES[name][3], rel=0.15) and list(law.outliers.index) == [row + 1]
+
+
+def test_a_short_noisy_sweep_does_not_get_a_negative_irreducible_loss():
+    runs = grid(num_params=[2e4, 5e4, 1.2e5], parallel_size=[1, 2, 4])
+    noise = 1 + 0.01 * np.random.default_rng(5).normal(size=9)
+    law = fitted(streams, runs.assign(loss=streams(*runs.to_numpy().T, E=2, A=12, alpha=0.2, k=0.1) * noise))
+    assert 0 <= law.coefficients["E"] < 1e-3 and "holds E at the bound 0" in law.warnings[0]
+
+
 def test_the_interval_of_a_coefficient_with_no_effect_includes_zero():
     runs = table("streams", noise=0.003)
     runs["loss"] *= (runs.groupby("num_params")["loss"].transform("mean") / table("streams")["loss"]).to_numpy()
