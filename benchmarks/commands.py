@@ -27,6 +27,7 @@ def simulated_study(folder: Path, runs: int) -> None:
         f"budgets: [1e17, 3e17, 1e18, 3e18, 1e19]\nsizes_per_budget: 5\nseeds: {runs // 25}\nbracket: 0"
     )
     out, chance = StudyFolder(str(folder / "swept")), random.Random(0)
+    code = provenance.Fingerprint(code=provenance.TRAINING).record()
     out.write(plan := api._sweep(study, out.path, (), None, "stop").plan)
     for run in plan.runs:
         place, spec = out.run(run.id), run.spec
@@ -34,7 +35,7 @@ def simulated_study(folder: Path, runs: int) -> None:
         def loss(share: float, run=run) -> float:
             return (1.8 + 480 / run.params**0.35 + 2100 / (share * run.spec.tokens) ** 0.37) * chance.gauss(1, 0.003)
 
-        place.describe(spec, "0" * 64, provenance.code_digests())
+        place.describe({"spec": spec.model_dump(mode="json"), "tokens": "0" * 64, "code": code})
         place.write_metrics(
             [{"step": n, "tokens": spec.tokens * n // 500, "loss": loss(n / 500)} for n in range(1, 501)]
         )

@@ -51,8 +51,9 @@ def main() -> None:
     grouped = [each for start in starts for each in ordered[start : start + batch]]
 
     training = Training(base, config, task, examples, settings, Execution())
-    (rate,), trainer, state = settings.rate, training.trainer, training.first_state()
-    hyperparameters = pack_hyperparameters(settings.optimizer_at(rate, config), 1)
+    (rate,), trainer = settings.rate, training.trainer
+    state = training.first_state(optimizer := settings.optimizer_at(rate, config))
+    hyperparameters = pack_hyperparameters(optimizer, 1)
 
     def ours(steps: int) -> float:
         nonlocal state

@@ -7,13 +7,13 @@ import os
 import tempfile
 
 from benchmarks import timing
-from scaling.optimizers.groups import ANY_HYPERPARAMETERS
 
 
 def training_seconds(out: str) -> float:
     """Of the runs' steps, and of the forward passes that validate them."""
     from scaling.config import Execution
     from scaling.data.store import TokenStore
+    from scaling.optimizers.groups import ANY_HYPERPARAMETERS
     from scaling.spec.recipe import Recipe
     from scaling.study.folder import StudyFolder
     from scaling.train.bench import StepTimer

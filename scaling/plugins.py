@@ -241,10 +241,13 @@ def load(file: str | os.PathLike[str]) -> None:
     path = Path(find_file(os.fspath(file), "experiments", ".py"))
     if not path.is_file():
         raise InputError(f"{file}: a plug-in must be a file on this machine")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     module = sys.modules[_LOADED + path.stem] = types.ModuleType(_LOADED + path.stem)
     module.__file__ = str(path)
-    with _blamed(f"the plug-in {path.name}", str(path)):
-        # Not an import, whose cached bytecode can miss an edit that was made within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    sys.path.insert(0, folder := str(path.parent))
+    try:
+        with _blamed(f"the plug-in {path.name}", str(path)):
+            # Not an import, whose cached bytecode can miss an edit that was made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:  # from now on, its neighbours must not hide the modules that others import
+        sys.path.remove(folder)
+        sys.path += [] if folder in sys.path else [folder]

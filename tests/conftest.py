@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
@@ -49,6 +50,15 @@ def pytest_collection_modifyitems(config, items):
 def empty_cache(tmp_path_factory, monkeypatch):
     """So that no test finds the evaluations or the staged files of another."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def no_real_bucket(monkeypatch):
+    def locate(url, url_to_fs=fsspec.core.url_to_fs):
+        assert not url.startswith("gs://") or "STORAGE_EMULATOR_HOST" in os.environ, f"a test tried to open {url}"
+        return url_to_fs(url)
+
+    monkeypatch.setattr(fsspec.core, "url_to_fs", locate)
 
 
 @pytest.fixture(scope="module")

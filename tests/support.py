@@ -16,6 +16,7 @@ from unittest import mock
 
 import yaml
 
+from scaling import plugins
 from scaling.config import MeshConfig, Part
 from scaling.spec.shapes import build_model, published_shape
 from scaling.study.folder import StudyFolder
@@ -40,6 +41,19 @@ def prose(documents=120, seed=0, words=150):
             text.append(chance.choice(successors[text[-1]]))
         texts.append(" ".join(text) + ".\n")
     return texts
+
+
+@contextlib.contextmanager
+def own_plugins():
+    """Forgets the plug-ins that are defined inside it."""
+    before = plugins.loaded()
+    try:
+        yield
+    finally:
+        for definition in set(plugins.loaded()) - set(before):
+            del plugins._definitions[definition.kind, definition.name]
+        for cached in plugins._caches:
+            cached.cache_clear()
 
 
 def write_jsonl(path, texts):

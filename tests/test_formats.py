@@ -13,7 +13,9 @@ from scaling import api
 from scaling.config import Execution
 from scaling.data.store import TokenStore
 from scaling.errors import InputError
-from scaling.runs import checkpoint
+from scaling.io.settings import digest_of
+from scaling.runs import checkpoint, legacy, provenance
+from scaling.runs.records import RunFolder
 from scaling.train.setup import set_up
 from scaling.train.validation import validate_on
 from tests.support import ROOT, contents, run_folders, write_study
@@ -29,10 +31,10 @@ def test_a_study_of_the_first_release_opens_whole(tmp_path):
     spec, store = run.spec(), TokenStore.open(str(next((out / "tokens").iterdir())))
     trainer, layout = set_up(spec.model, spec.optimizer.name, spec.batch, spec.precision, Execution())
     step, state = checkpoint.restore_newest(run, trainer.abstract_state)
-    assert step == 10 and all(leaf.any() for leaf in jax.tree.leaves(state.optimizer["adam"]))
+    assert step == 10 and all(leaf.any() for leaf in jax.tree.leaves(state.optimizer))
     loss = validate_on(store.validation["held_out"], store, trainer, state.params, layout)["loss"]
 
-    with pytest.raises(InputError, match=r"predate a change to scaling/"):
+    with pytest.raises(InputError, match="predate a change to scaling's source code"):
         scaling.sweep(study, out)
     assert list(scaling.sweep(study, out, stale="keep").runs["loss"]) == [pytest.approx(loss, abs=1e-5)]
     (out / "tasks.csv").write_text("what `scaling eval` wrote")
@@ -101,3 +103,19 @@ def test_a_new_variant_is_not_compared_with_an_old_one_on_other_text(tmp_path, o
     assert "scored on different text" in scaling.sweep(study, out, settings=axis, stale="keep").summary
     api.train(study, out, settings=axis, stale="redo")
     assert len({run.result()["validation"]["held_out"]["bytes"] for run in run_folders(out)}) == 1
+
+
+def test_the_presets_train_as_in_the_third_release(tmp_path, one_device):
+    shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
+    api.train(shutil.copy(ROOT / "tests/formats/presets.yaml", tmp_path), tmp_path / "study", stale="keep")
+    for name, expected in json.loads((ROOT / "tests/formats/presets.json").read_text()).items():
+        run = RunFolder(str(tmp_path / "study/runs" / name))
+        found = [*(row["loss"] for row in run.metrics()), run.result()["validation"]["held_out"]["loss"]]
+        assert found == pytest.approx(expected, abs=1e-5)
+
+    today = provenance.package_digests(" ".join(provenance.TRAINING))
+    (description,) = (ROOT / "tests/formats/1-leaking").glob("study/runs/*/run.json")
+    assert legacy.is_equivalent(json.loads(description.read_text())["code"], today), (
+        f"The training code has changed. If it still takes that release's steps, set SAME_TRAINING_CODE to "
+        f"{digest_of(today)[:16]}. If not, remove `is_equivalent`, so that its runs are stale."
+    )

@@ -104,7 +104,7 @@ def test_runs_of_over_4_epochs_are_left_out_and_listed():
     runs.loc[7, ["epochs", "loss"]] = 4.1, 9.0
     fitted = fit(runs, "chinchilla", samples=20)
     assert fitted.coefficients == pytest.approx(TRUE, rel=1e-4)
-    assert fitted.left_out["row"].tolist() == [8] and "4 times" in fitted.left_out["reason"].item()
+    assert fitted.left_out["row"].tolist() == [8] and "4 epochs" in fitted.left_out["reason"].item()
 
 
 @pytest.mark.parametrize("on", ["tpu-v5e-16", "gke-v6e-32", "slurm"])

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.cli.options import SetOption, StudyArgument, parse_settings
+from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
 Size = Annotated[int | None, typer.Option(min=1)]

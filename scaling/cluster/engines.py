@@ -111,10 +111,11 @@ class SkyPilot(Engine):
         return storage.join(storage.cache_folder(), "code", launch.code)
 
     def files(self, launch: Launch) -> list[str]:
+        own = self.profile.skypilot.packages if self.profile.skypilot else ()
         values = {
             "workdir": self._workdir(launch),
             "python": f"{sys.version_info.major}.{sys.version_info.minor}",
-            "requirements": code.requirements("cpu" if launch.study else self.profile.platform),
+            "requirements": [*code.requirements("cpu" if launch.study else self.profile.platform), *own],
         }
         return [self._render(launch, index=index, **values) for index in range(len(launch.jobs))]
 

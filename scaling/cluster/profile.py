@@ -9,7 +9,7 @@ import pydantic
 from scaling.config import Execution, RunSpec
 from scaling.devices.chips import CHIPS
 from scaling.errors import InputError
-from scaling.io.settings import AnyCase, Count, Fraction, Positive, Settings, read_yaml, validate, with_value
+from scaling.io.settings import AnyCase, Count, Fraction, OneOrMany, Positive, Settings, read_yaml, validate, with_value
 from scaling.io.shipped import find_file
 from scaling.spec.counts import flops_per_token
 from scaling.spec.placement import Machine, Placement, choose_placement
@@ -24,6 +24,7 @@ class SkyPilotOptions(Settings):
     runtime_version: Word | None = None
     spot: bool = True
     disk_size: Count = 100  # GB
+    packages: Annotated[tuple[Word, ...], OneOrMany] = ()  # that a plug-in imports, as in einops==0.8.2
 
 
 class JobSetOptions(Settings):

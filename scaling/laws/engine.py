@@ -160,5 +160,6 @@ class Problem:
         curvature = weights * np.where(huber_weights == 1, 1, huber_weights * np.minimum(damping, 1)[:, None])
         hessian = (jacobian * curvature[:, None, :]) @ jacobian.swapaxes(1, 2)
         ridge = (1e-4 * damping + 1e-12) * (weights * huber_weights).sum(axis=1)
+        ridge += 1e-14 * np.trace(hessian, axis1=1, axis2=2)  # or rounding makes a degenerate law's system singular
         step = -np.linalg.solve(hessian + ridge[:, None, None] * np.eye(points.shape[1]), gradient)[..., 0]
         return step / np.maximum(1, np.abs(step).max(axis=1, keepdims=True))

@@ -20,8 +20,8 @@ _TIED = {"divided_by": {"A": {"params": "alpha"}, "B": {"tokens": "alpha"}}, "sa
 def find_law(name: str) -> Law:
     if name.lower() not in (known := plugins.defined("law")):
         raise InputError(
-            f"--law is one of {', '.join(known)}, not {name!r}. If a plug-in defines it, name that file with "
-            "--plugin FILE"
+            f"there is no law {name!r}: --law is one of {', '.join(known)}. If a plug-in defines it, name that file "
+            "with --plugin FILE"
         )
     return Law.of(known[name.lower()].function, **known[name.lower()].options)
 

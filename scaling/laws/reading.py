@@ -115,7 +115,7 @@ class _Reader:
                 hint = " (any two of params, tokens and flops will do)" * (name in SIZES)
                 raise InputError(
                     f"{self.table.name} has no column for the {name}{hint}; it has {columns.listing(self.table)}. "
-                    f"Name one with --column '{name}=HEADER'"
+                    f"Name one with --column '{name}=HEADER' or, in a study file, in `law.columns`"
                 )
 
     def runs(self, count: str, loss: str | None, variants: pd.Series, **generic: Any) -> Runs:

@@ -53,7 +53,7 @@ class _Module(nn.Module):
         # seed, the weights that a variant shares with its baseline start out equal.
         key = self.make_rng("params") if _BUILT_IN_WEIGHT.fullmatch(name) else _OwnKey(name=f"{name} key")()
         draw = nn.with_logical_partitioning(lambda: init(key, parameter.shape).astype("float32"), tuple(parameter.axes))
-        return self.variable("params", name, draw).value
+        return nn.unbox(self.variable("params", name, draw).value)
 
 
 class _ScannedBlock(_Module):

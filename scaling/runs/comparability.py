@@ -51,7 +51,7 @@ def describe_doubts(folder: StudyRuns, runs: Sequence[PlannedRun], stores: Seque
         if note["kept"]:
             kept[note["cause"]].append(name)
     for cause, names in kept.items():
-        yield f"Kept with `--stale keep`, though {cause} ({some(names)})."
+        yield f"Stale results were kept with `--stale keep` ({some(names)}): {cause}."
     if files := sorted(_differing(code).keys() - {PROGRAM, "the tokens"}):
         yield f"These runs were trained by several versions of {some(files)}, so their losses may not compare."
     if versions := {name: found for name, found in _differing(software).items() if name not in ("scaling", "commit")}:

@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 from scaling.io.settings import digest_of
 
 # Up to 0.3.0, a run recorded a digest of each source file's text. Today's training code takes the same steps as that
-# release's, within rounding. tests/test_formats.py trains one of its runs again, and says when to renew
-# the second digest.
-_CODE_OF_0_3_0 = "OLD"
-SAME_TRAINING_CODE = "NEW"
+# release's, within rounding. tests/test_formats.py checks that, and says when to renew the second digest.
+_CODE_OF_0_3_0 = "8be6baa8472d1177"
+SAME_TRAINING_CODE = "d0f17eaf4c6fab17"
 
 
 def is_equivalent(recorded: Mapping[str, str], training_code: Mapping[str, str]) -> bool:

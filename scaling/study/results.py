@@ -91,6 +91,7 @@ def report(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         positions=positions,
         tokenizers=tokenizers,
         rules=rules,
+        law=(plan.law["name"], plan.law["columns"]) if plan.law else None,
         warnings=[
             *_warnings(folder, plan, runs),
             *missing,

@@ -12,7 +12,7 @@ from scaling.io.settings import digest_of
 from scaling.runs.comparability import some
 from scaling.runs.pretrained import STALE_RECORD
 from scaling.runs.provenance import Digests, Fingerprint
-from scaling.runs.records import VERSION
+from scaling.runs.records import VERSION, Record
 from scaling.study.folder import StudyFolder
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,11 @@ class Staleness:
 
     def __init__(self, folder: StudyFolder, stale: Stale) -> None:
         self._folder, self._stale = folder, stale
-        self._notes = folder.stale_notes()
+
+    @functools.cached_property
+    def _notes(self) -> dict[str, Record]:
+        """Read only when needed: a dry run must not touch the output folder."""
+        return self._folder.stale_notes()
 
     def _was_kept(self, name: str, before: Digests, now: Fingerprint) -> bool:
         note = self._notes.get(name, {})
@@ -55,11 +59,11 @@ class Staleness:
             if self.objects_to(name, before, now, cause):
                 stale[name] = changes
         if stale and self._stale == "stop":
-            changed, options = (
-                some(sorted(set().union(*stale.values()))),
-                choice("do them again", "use them as they are"),
+            changed = some(sorted(set().union(*stale.values())))
+            raise InputError(
+                f"{len(stale)} of the {kind} in {self._folder.path} predate a change to {changed}. "
+                + choice("do them again", "use them as they are")
             )
-            raise InputError(f"{len(stale)} {kind} in {self._folder.path} predate a change to {changed}. {options}")
         return list(stale)
 
     def forget(self, names: Iterable[str]) -> None:

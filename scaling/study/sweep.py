@@ -76,6 +76,10 @@ class Sweep:
             self._planned = runs_of(self._planners)
             self.plan = self._plan(self._planned)
         self.folder.check(self.plan)
+        if self.study.law:
+            from scaling.laws.forms import find_law
+
+            find_law(self.study.law.name)
         known = self.plan.ids | self._plan([*self._planned, *self._earlier_follow_ups]).ids
         if unknown := sorted(set(self.only) - known):
             raise InputError(f"the study has no run {some(unknown)}; `scaling plan --out DIR` lists the ids")
@@ -164,7 +168,7 @@ class Sweep:
         started = [(unit, about) for unit in units if (about := self.folder.unit_record(unit.id))]
         work = {unit.id: (about["inputs"], self._inputs.fingerprint(unit)) for unit, about in started}
         self._set_aside.units(redone := list(filter(self._is_asked_for, self._staleness.find("scores", work))))
-        self._staleness.forget(redone)
+        self._staleness.forget([*redone, *(unit.id for unit in units if unit.id not in work)])
 
     @functools.cached_property
     def _stores(self) -> dict[str, TokenStore]:

@@ -17,10 +17,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaling import api
+from scaling import api, plugins
 from scaling.cluster.launch import share_out
 from scaling.errors import InputError
-from tests.support import finish, free_port, run, run_folders, write_study
+from tests.support import finish, free_port, own_plugins, run, run_folders, write_study
 
 AWKWARD = """it's "$HOME" $(touch x) $$ `id` %j 三"""
 PRETEND = f"""#!{sys.executable}
@@ -65,6 +65,13 @@ def engine(tmp_path, monkeypatch):
     return programs / "jobs.json"
 
 
+@pytest.fixture
+def z_loss():
+    with own_plugins():
+        plugins.load("ideas/z_loss")
+        yield
+
+
 def profile(folder, kind, **changes):
     (folder / "profile.yaml").write_text(yaml.safe_dump({"chip": "cpu", "chips": 2, kind: SECTIONS[kind]} | changes))
     return folder / "profile.yaml"
@@ -97,8 +104,9 @@ def start_job(kind, job, folder, nodes=2):
 
 
 @pytest.mark.parametrize("kind", SECTIONS)
-def test_the_command_in_a_job_file_runs_the_study_to_its_report(tmp_path, engine, kind):
-    study, out, on = write_study(tmp_path, tokens=[512, 1024]), tmp_path / AWKWARD, profile(tmp_path, kind)
+def test_the_command_in_a_job_file_runs_the_study_to_its_report(tmp_path, engine, kind, z_loss):
+    study = write_study(tmp_path, tokens=[512, 1024], train={"batch_tokens": 256, "loss_terms": "z_loss"})
+    out, on = tmp_path / AWKWARD, profile(tmp_path, kind)
     (name,) = api.launch(study, out, on=on)  # both runs are short, and share a job
     job = json.loads(engine.read_text())[name]
     (tmp_path / "corpus.jsonl").rename(tmp_path / "away")  # a worker needs only the output folder
@@ -252,3 +260,9 @@ def test_the_plan_lays_out_a_large_run_or_says_what_would_fit(tmp_path):
     assert large["chip_hours"] == pytest.approx(large["flops"] / 459e12 / 0.5 / 3600)
     with pytest.raises(InputError, match=r"does not fit 16 × v5e.* It would fit \d+ of these chips"):
         api.plan(study, on="tpu-v5e-16")
+
+
+def test_skypilot_installs_the_packages_that_a_plug_in_needs():
+    settings = {"profile.skypilot.packages": "einops==0.8.2"}
+    text = api.launch("quickstart", "gs://bucket/out", on="tpu-v5e-16", dry_run=True, settings=settings)[0]
+    assert yaml.safe_load(text)["setup"].split()[-1] == "einops==0.8.2"

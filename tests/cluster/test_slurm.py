@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.support import Gate, run, run_folders, wait_until, write_study
+from tests.support import ROOT, Gate, run, run_folders, wait_until, write_study
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare"])),
@@ -82,22 +82,22 @@ def gate(tmp_path, monkeypatch):
         yield gate
 
 
-def test_a_study_runs_to_its_report_through_a_signal_and_a_requeue(slurm, gate, tmp_path):
+def test_a_study_with_a_plug_in_runs_to_its_report_through_a_signal_and_a_requeue(slurm, gate, tmp_path):
     def ask(*command):
         time.sleep(0.3)
         done = subprocess.run([*slurm, *command], capture_output=True, text=True, check=False)
         return None if done.returncode else done.stdout.split()
 
     wait_until(lambda: ask("sinfo", "--noheader", "--format=%t") == ["idle"])
-    study, out = (
-        write_study(tmp_path, tokens=[100 * 256, 101 * 256], execution={"save_every": 5}),
-        tmp_path / "a 'b' $c %j",
-    )
+    model, out = {"context": 32, "attention": "mixed_heads"}, tmp_path / "a 'b' $c %j"
+    study = write_study(tmp_path, tokens=[100 * 256, 101 * 256], model=model, execution={"save_every": 5})
+    plugin = Path(shutil.copy(ROOT / "experiments/ideas/mixed_heads.py", tmp_path))
     (tmp_path / "cluster.yaml").write_text("chip: cpu\nchips: 2\njob_hours: 1e-9\nslurm: {cpus_per_task: 1}\n")
-    launch = ["launch", study, "--on", tmp_path / "cluster.yaml", "--out", out]
+    launch = ["launch", study, "--on", tmp_path / "cluster.yaml", "--out", out, "--plugin", plugin]
     assert run(*launch, prefix=slurm)[0].count("Submitted") == 2
     wait_until(lambda: gate.is_reached() or ask("squeue", "--noheader") == [])
     assert run(*launch, prefix=slurm)[0] == ""  # both jobs are live
+    plugin.unlink()  # the jobs have their own copy
     ask("scancel", "--signal=TERM", *ask("squeue", "--noheader", "--states=running", "--format=%i"))
     wait_until(lambda: ask("squeue", "--noheader") == [])
     logs = "".join(path.read_text() for path in Path(out, "jobs").glob("*.log"))

@@ -75,7 +75,7 @@ def test_a_row_depends_on_the_seed_and_its_number_alone(tmp_path):
 
 @pytest.mark.parametrize("lengths", [[2], [8], [9], [10], [13 * 8 + 1], [17, 300, 5]])
 @pytest.mark.parametrize("micro_rows", [1, 8])
-def test_validation_scores_each_token_once_by_a_bigram_oracle(tmp_path, lengths, micro_rows):
+def test_validation_scores_each_token_once_by_a_bigram_oracle(tmp_path, monkeypatch, lengths, micro_rows):
     generator = np.random.default_rng(0)
     cost, shards = generator.random((9, 9)), [np.r_[0, 1, generator.integers(0, 9, length - 2)] for length in lengths]
 
@@ -83,11 +83,11 @@ def test_validation_scores_each_token_once_by_a_bigram_oracle(tmp_path, lengths,
         scored = batch[:, :, 1] != UNSCORED
         return np.stack([(cost[batch[:, :, 0], batch[:, :, 1]] * scored).sum(1), scored.sum(1)], 1)
 
-    oracle = SimpleNamespace(
-        model=SimpleNamespace(config=SimpleNamespace(context=8)),
-        place=lambda read, numbers: read(numbers.ravel()).reshape(*numbers.shape, 2, 8),
-        score=score,
-    )
+    def place_rows(_, read, numbers):
+        return read(numbers.ravel()).reshape(*numbers.shape, 2, 8)
+
+    monkeypatch.setattr("scaling.train.validation.place_rows", place_rows)
+    oracle = SimpleNamespace(model=SimpleNamespace(config=SimpleNamespace(context=8)), score=score)
     store = store_of(tmp_path, shards)
     found = validate_on(store.train[0], store, oracle, None, SimpleNamespace(micro_rows=micro_rows))
     nats = [cost[before, token] for shard in shards for before, token in itertools.pairwise(shard) if token]

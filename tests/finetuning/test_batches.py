@@ -97,7 +97,7 @@ def test_the_shipped_tasks_have_the_papers_forms():
     ("keys", "message"),
     [
         (CLASSES | {"form": "Similarity"}, "takes 2 `texts`, not 0"),
-        (CLASSES | {"form": "generation"}, "goes with a `target` and no `choices`"),
+        (CLASSES | {"form": "generation"}, "needs a `target` and no `choices`"),
         (PAIR | {"form": "entailment", "choices": "{{c}}"}, "the same `choices` in every row"),
         (PAIR | {"values": [1, 2, 3]}, "each choice a different number"),
         (PAIR | {"values": [1, 2], "metrics": "acc"}, "has no metric 'acc'; it has pearson"),

@@ -76,7 +76,8 @@ class Case:
         ]
         if self.form != "multiple_choice":
             padded[5] = padded[5][..., : packed.extracts.shape[-1]]
-        return jax.device_get(self.trainer.gradients(self.params, place(Packed(*padded), self.trainer.mesh, 2)))
+        metrics, gradients = self.trainer.gradients(self.params, place(Packed(*padded), self.trainer.mesh, 2))
+        return jax.device_get((metrics["loss"], gradients))
 
     def expected(self, params, rows):
         def run(tokens, first=1):

@@ -63,7 +63,7 @@ def test_a_folder_tuned_on_other_data_or_by_other_code_is_refused(home, tuned, t
     (tmp_path / "train.csv").write_text((home / "train.csv").read_text().replace("t29", "t99"))
     with pytest.raises(InputError, match="training examples"):
         tune(home, tuned, data=tmp_path)
-    monkeypatch.setattr(provenance, "code_digests", lambda _: {"scaling/tune/objective.py": "edited"})
+    monkeypatch.setattr(provenance, "package_digests", lambda _: {"scaling/finetuning/task_head.py": "edited"})
     with pytest.raises(InputError, match="source"):
         tune(home, tuned)
     assert contents(tuned) == before

@@ -127,7 +127,7 @@ def test_a_rate_is_selected_on_training_data_and_a_diverged_one_never_scores(hom
     )
     assert turned.metrics["acc"] == pytest.approx(1 - result.metrics["acc"])
     for _ in range(2):
-        with pytest.raises(Diverged, match=r"with the rate 1e\+06"):
+        with pytest.raises(Diverged, match=r"with the learning rate 1e\+06"):
             tune(home, tmp_path / "diverged", rate=1e6)
     with pytest.raises(InputError, match="diverged"):
         scaling.load_tuned(tmp_path / "diverged")
@@ -136,7 +136,7 @@ def test_a_rate_is_selected_on_training_data_and_a_diverged_one_never_scores(hom
 def test_the_defaults_are_the_papers_and_suit_other_models():
     def chosen(preset, width, pretrained_with=None, **given):
         found = Finetuning(**given).for_model(build_model(preset, width=width), pretrained_with)
-        return found.optimizer, found.rate, found.dropout
+        return found.optimizer.name, found.rate, found.dropout
 
     assert chosen("gpt1", 768) == chosen("modern", 768) == ("adamw", (6.25e-5,), 0.1)
     assert chosen("modern", 32, "muon") == ("muon", (0.02,), 0)

@@ -71,7 +71,7 @@ def test_an_evaluation_reuses_nothing_after_a_change_of_shots_precision_or_code(
 
     first, *others = folder(), folder(seed=2), folder("bfloat16")
     assert folder() == first and first.startswith(storage.join(storage.cache_folder(), "evaluations"))
-    monkeypatch.setattr(provenance, "code_digests", lambda _: {"scaling/evaluate/prompts.py": "edited"})
+    monkeypatch.setattr(provenance, "package_digests", lambda _: {"scaling/evaluate/prompts.py": "edited"})
     assert len({first, *others, folder()}) == 4
 
 

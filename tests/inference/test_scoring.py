@@ -54,7 +54,7 @@ def test_each_distinct_prefix_is_computed_once():
 def test_on_a_mesh_the_weights_are_split_and_the_scores_stay():
     model = tiny("modern").on({"data": 2, "fsdp": 2, "tensor": 2})
     check(tiny("modern"), model, branching_spans(2, 13))
-    assert model.runner._layers[0]["up"].addressable_shards[0].data.shape == (48, 16)
+    assert model.runner._layers[0]["blocks.up"].addressable_shards[0].data.shape == (48, 16)
     prompts = ["a", *(text[:length] for text, length in zip(prose(2), (20, 70), strict=True))]
     assert [new.tokens for new in model.generate(prompts, max_tokens=5)] == [
         tiny("modern").greedy(encode(prompt), 5) for prompt in prompts

@@ -47,7 +47,7 @@ def reference(config, params, tokens):
 
     def mlp(x, weights, _):
         up = linear(x, weights, "up")
-        if config.mlp == "gelu":
+        if config.mlp.name == "gelu":
             return linear(up * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3))) / 2, weights, "down")
         gate = linear(x, weights, "gate")
         return linear(up * gate / (1 + np.exp(-gate)), weights, "down")

@@ -31,7 +31,7 @@ def test_a_branch_equals_the_run_trained_alone_and_five_cost_under_two_thirds(tm
 
     # A trunk that older code made is no start for a new run, even if the user keeps its runs.
     shutil.rmtree(run_folders(tmp_path / "out")[1].path)
-    monkeypatch.setattr(provenance, "code_digests", lambda: {"scaling/model/decoder.py": "edited"})
+    monkeypatch.setattr(provenance, "package_digests", lambda patterns: {patterns: "edited"})
     steps.clear()
     api.train(study, tmp_path / "out", stale="keep")
     assert len(steps) == 20

@@ -21,11 +21,11 @@ def law(params, tokens):
 
 @pytest.fixture
 def trained(monkeypatch):
-    order = []
+    order, code = [], provenance.Fingerprint(code=provenance.TRAINING).record()
 
     def by_law(spec, store, run, *_):
         order.append(spec)
-        run.describe(spec, store.digest, provenance.code_digests())
+        run.describe({"spec": spec.model_dump(mode="json"), "tokens": store.digest, "code": code})
         scores = {"loss": law(count_parameters(spec.model).total, spec.tokens), "bits_per_byte": 1.0}
         result = {"status": "done", "validation": {"held_out": scores}, "seconds": 0}
         run.finish(result | {"hardware": "none", "precision": "float32", "software": {}})

@@ -55,21 +55,22 @@ def edit_source(tmp_path, monkeypatch):
 
     def edit(name):
         (package / name).write_text((package / name).read_text() + "EDITED = True\n")
-        provenance.code_digests.cache_clear()
+        provenance.package_digests.cache_clear()
 
     yield edit
-    provenance.code_digests.cache_clear()
+    provenance.package_digests.cache_clear()
 
 
-@pytest.mark.parametrize("name", ["train/optimizer.py", "data/batches.py", "evaluate/metrics.py"])
-def test_edited_source_stops_the_sweep_and_keep_holds_only_once(copy, edit_source, name):
+@pytest.mark.parametrize("name", ["train/loop.py", "data/batches.py", "evaluate/metrics.py"])
+def test_edited_source_stops_the_sweep_and_keep_holds_until_the_next_edit(copy, edit_source, name):
     before = results(copy)
-    edit_source(name)
     for _ in range(2):
+        edit_source(name)
         with pytest.raises(InputError, match=f"scaling/{name}"):
             train(copy)
         train(copy, stale="keep")
-    assert results(copy) == before
+        train(copy)
+    assert results(copy) == before and f"scaling/{name}" in api.report(copy / "out").summary
 
 
 def test_source_that_decides_no_result_may_change(copy, edit_source):
@@ -89,8 +90,8 @@ def test_an_added_file_or_an_edited_validation_set_stops_the_sweep(copy, name):
 
 def test_an_unfinished_run_is_stale_too(copy, edit_source):
     next(copy.glob("out/runs/*/result.json")).unlink()
-    edit_source("model/loss.py")
-    with pytest.raises(InputError, match=r"1 runs? .*scaling/model/loss\.py"):
+    edit_source("train/feeding.py")
+    with pytest.raises(InputError, match=r"1 of the runs .*scaling/train/feeding\.py"):
         train(copy)
 
 

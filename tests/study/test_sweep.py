@@ -96,11 +96,11 @@ def test_an_edited_corpus_stops_the_sweep_until_the_user_chooses(copy):
 
 
 def test_edited_attention_stops_the_sweep(copy):
-    attention = shutil.copytree(ROOT / "scaling", copy / "scaling") / "model/attention.py"
+    attention = shutil.copytree(ROOT / "scaling", copy / "scaling") / "model/kernels.py"
     attention.write_text(attention.read_text().replace("**-0.5", "**-1"))
     before = contents(copy / "out")
     _, errors = run("sweep", "study.yaml", "--out", "out", cwd=copy, code=2)
-    assert "2 runs" in errors and "scaling/model/attention.py" in errors and "Traceback" not in errors
+    assert "2 of the runs" in errors and "scaling/model/kernels.py" in errors and "Traceback" not in errors
     assert contents(copy / "out") == before
 
 
