@@ -1,6 +1,5 @@
-# Python 3.12 gets the newest JAX, so it is preferred. Choose another with `make PYTHON=...`.
-PYTHON ?= $(shell for python in python3.12 $(HOME)/.pyenv/versions/3.12*/bin/python python3.11 python3; do \
-	$$python -c "import venv" 2>/dev/null && { echo $$python; break; }; done)
+# Choose another with `make PYTHON=...`.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 OUT ?= out/quickstart
 BIN = $(VENV)/bin
@@ -23,6 +22,6 @@ $(VENV)/installed: setup.cfg pins.txt
 	$(BIN)/pip install --quiet --constraint pins.txt --editable ".[dev]"
 	touch $@
 
-# Needs uv. Run the tests on Python 3.11 and 3.12 before committing new pins.
+# Needs uv. Run the tests before committing new pins.
 pins:
-	uv pip compile setup.cfg --extra dev --universal --python-version 3.11 --upgrade --no-annotate --no-header --output-file pins.txt
+	uv pip compile setup.cfg --extra dev --universal --python-version $(shell cat .python-version) --upgrade --no-annotate --no-header --output-file pins.txt

@@ -1,6 +1,6 @@
 # The image for JobSet profiles. It holds the dependencies; each launch brings the code, so an edit needs no rebuild.
 # From the checkout's root: docker build -f launch/Dockerfile -t IMAGE .
-FROM python:3.12-slim
+FROM python:3.14-slim
 WORKDIR /source
 COPY README.md setup.cfg pyproject.toml pins.txt ./
 COPY scaling scaling

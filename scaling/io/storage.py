@@ -144,7 +144,7 @@ def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
 @contextlib.contextmanager
 def open_decompressed(path: str) -> Iterator[IO[bytes]]:
     """Opens a file of the user's, and decompresses it if its extension, in any letter case, calls for that."""
-    from backports.zstd import ZstdError
+    from compression.zstd import ZstdError
 
     try:
         with open_file(path, fsspec.utils.infer_compression(path)) as file:

@@ -6,7 +6,7 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
-from backports import zstd
+from compression import zstd
 
 from scaling.config import Source
 from scaling.data import sources
