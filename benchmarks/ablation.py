@@ -74,7 +74,7 @@ def main() -> None:
     print("| study | no effect: called noise | false trend | multiplier 1.3 | multiplier 5 |")
     for name, case in CASES.items():
         by_multiplier = zip(*(effects_of(seed, case) for seed in range(options.studies)), strict=True)
-        print(f"| {name} | {' | '.join(map(summarize, MULTIPLIERS, by_multiplier))} |", flush=True)
+        print(f"| {name} | {' | '.join(map(summarize, MULTIPLIERS, by_multiplier, strict=True))} |", flush=True)
 
 
 if __name__ == "__main__":

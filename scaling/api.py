@@ -28,13 +28,13 @@ _PROFILE = "profile."  # the keys that change a profile start so
 
 @dataclass(frozen=True)
 class Results:
-    runs: "pd.DataFrame"  # results.csv
-    tasks: "pd.DataFrame"  # tasks.csv
+    runs: pd.DataFrame  # results.csv
+    tasks: pd.DataFrame  # tasks.csv
     summary: str  # the fitted answer, in words
     report: str  # the path of report.html
 
 
-def _profile(on: PathLike, settings: Changes) -> "Profile":
+def _profile(on: PathLike, settings: Changes) -> Profile:
     from scaling.cluster.profile import load_profile
 
     changes = {
@@ -131,9 +131,9 @@ def _sweep(
     out: PathLike,
     corpus: Sequence[PathLike],
     settings: Changes,
-    stale: "Stale",
+    stale: Stale,
     only: Sequence[str] = (),
-) -> "Sweep":
+) -> Sweep:
     from scaling.study.sweep import Sweep
 
     return Sweep(*load_study(study, corpus, settings), StudyFolder(storage.absolute(out)), stale, only)
@@ -145,7 +145,7 @@ def prepare(
     *,
     corpus: Sequence[PathLike] = (),
     settings: Changes = None,
-    stale: "Stale" = "stop",
+    stale: Stale = "stop",
 ) -> None:
     """Tokenizes the study's corpus into `out`."""
     _sweep(study, out, corpus, settings, stale).prepare()
@@ -158,7 +158,7 @@ def train(
     runs: Sequence[str] = (),
     corpus: Sequence[PathLike] = (),
     settings: Changes = None,
-    stale: "Stale" = "stop",
+    stale: Stale = "stop",
 ) -> None:
     """Does the runs, evaluations and fine-tunes with these ids, or all, after preparing the corpus if need be."""
     from scaling.devices import hosts
@@ -194,7 +194,7 @@ def sweep(
     *,
     corpus: Sequence[PathLike] = (),
     settings: Changes = None,
-    stale: "Stale" = "stop",
+    stale: Stale = "stop",
 ) -> Results | None:
     """From raw text to the report. In a job of several processes, only the first gets the results."""
     from scaling.devices import hosts
@@ -210,7 +210,7 @@ def launch(
     on: PathLike,
     corpus: Sequence[PathLike] = (),
     settings: Changes = None,
-    stale: "Stale" = "stop",
+    stale: Stale = "stop",
     prepare_jobs: int | None = None,
     dry_run: bool = False,
 ) -> list[str]:

@@ -235,7 +235,7 @@ class MeshConfig(Settings):
     def devices(self) -> int:
         return math.prod(self.sizes.values())
 
-    def filling(self, devices: int) -> "MeshConfig":
+    def filling(self, devices: int) -> MeshConfig:
         return self.model_copy(update={"data": self.data or max(1, devices // self.devices)})
 
 

@@ -17,7 +17,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import pydantic
 
@@ -26,9 +26,6 @@ from scaling.errors import InputError
 from scaling.io.settings import Settings, validate
 from scaling.io.shipped import find_file
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 BUILT_IN = {
     "attention": ("softmax",),
     "mlp": ("gelu", "swiglu"),
@@ -36,7 +33,7 @@ BUILT_IN = {
     "optimizer": ("adamw", "muon"),
 }
 _LOADED = "scaling_plugin_"  # starts the module name of a file that `load` ran
-_definitions: dict[tuple[str, str], "Definition"] = {}
+_definitions: dict[tuple[str, str], Definition] = {}
 _caches: list[Any] = []
 
 
@@ -226,7 +223,7 @@ def validator(kind: str) -> pydantic.AfterValidator:
     return pydantic.AfterValidator(lambda part: checked(kind, part))
 
 
-def cache(size: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def cache[**P, T](size: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Like `lru_cache`, for results that depend on a part's code: a notebook may define a part again."""
 
     def decorate(function: Callable[P, T]) -> Any:

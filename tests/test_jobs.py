@@ -25,15 +25,8 @@ def follow(page, folder, smaller=None):
     printed, text = [], (ROOT / "docs/jobs" / page).read_text()
     text = re.sub(r"(hours[ =])88", r"\g<1>1e-8", text)  # the small study's law does not reach further
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "yaml":
+        if language in ("yaml", "python") and block.startswith("# "):
             (folder / block.split()[1]).write_text(block)
-        elif language == "diff":
-            shutil.copytree(ROOT / "scaling", folder / "scaling")
-            shutil.copytree(ROOT / "launch", folder / "launch")
-            for name, context, added in re.findall(r"--- (.+)\n (.+\n)((?:\+.*\n)+)", block):
-                source = (folder / name).read_text()
-                assert source.count(context) == 1
-                (folder / name).write_text(source.replace(context, context + re.sub(r"(?m)^\+", "", added)))
         elif language == "python":
             command = [sys.executable, "-c", block]
             printed.append(subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout)

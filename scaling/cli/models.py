@@ -76,7 +76,7 @@ def evaluate(
     print(f"\nEach item's prompt and result are in {saved[0] if len(saved) == 1 else storage.parent(saved[0])}")
 
 
-def _describe(generation: "Generation") -> dict[str, Any]:
+def _describe(generation: Generation) -> dict[str, Any]:
     return vars(generation) | {"repetition": generation.repetition()}
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from scaling.api import Results
 
 
-def _print_results(results: "Results", json: bool) -> None:
+def _print_results(results: Results, json: bool) -> None:
     if json:
         runs, tasks = (
             t.astype(object).where(t.notna(), None).to_dict("records") for t in (results.runs, results.tasks)

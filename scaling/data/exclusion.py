@@ -26,7 +26,9 @@ class Boilerplate:
             long = (text for text in pieces if text is document.text or len(without_spaces(text)) >= _MIN_PIECE_BYTES)
             return [_piece_of(document, text) for text in long]
 
-        return list(map(kept, documents, self.passages.cut_from([document.text for document in documents])))
+        return list(
+            map(kept, documents, self.passages.cut_from([document.text for document in documents]), strict=True)
+        )
 
     def cut_from(self, documents: Sequence[Document]) -> list[Document]:
         return [piece for pieces in self.cut_from_each(documents) for piece in pieces]

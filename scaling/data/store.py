@@ -54,7 +54,7 @@ class TokenStore:
         return storage.exists(storage.join(folder, MANIFEST))
 
     @classmethod
-    def open(cls, folder: str) -> "TokenStore":
+    def open(cls, folder: str) -> TokenStore:
         record = storage.read_versioned(storage.join(folder, MANIFEST), VERSION, remedy=_remedy(folder))
         del record["version"]
         try:

@@ -12,7 +12,7 @@ class Document(NamedTuple):
     text: str
 
     @classmethod
-    def of(cls, text: str) -> "Document":
+    def of(cls, text: str) -> Document:
         raw = text.encode()
         return cls(int.from_bytes(hashlib.sha256(raw).digest()[:16]), len(raw), text)
 

@@ -213,7 +213,7 @@ def find_tokenizer(path: str) -> str:
     return found
 
 
-def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = True) -> "SentencePiece | JsonTokenizer":
+def read_tokenizer(path: str, settings: declared.Json, special_as_text: bool = True) -> SentencePiece | JsonTokenizer:
     content = storage.read_bytes(path)
     try:
         if path.lower().endswith(".json"):

@@ -7,7 +7,7 @@ import json
 import os
 import platform
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from jax.experimental import multihost_utils
 from scaling.devices import signals
 from scaling.errors import InputError, Superseded
 
-T = TypeVar("T")
 _RELAYED = {error.__name__: error for error in (InputError, Superseded, OSError)}
 
 
@@ -46,7 +45,7 @@ def connect() -> None:
     if coordinator != "auto":
         try:
             count, rank = int(os.environ["SCALING_PROCESSES"]), int(os.environ["SCALING_PROCESS_ID"])
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise InputError("SCALING_COORDINATOR needs the numbers SCALING_PROCESSES and SCALING_PROCESS_ID") from None
         options |= {
             "coordinator_address": coordinator,
@@ -64,7 +63,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def from_leader(function: Callable[[], T]) -> T:
+def from_leader[T](function: Callable[[], T]) -> T:
     """Runs `function` in the first process alone. All get its result, which must be plain JSON, or its refusal."""
     if jax.process_count() == 1:
         return function()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from scaling.devices.axes import Axes, Parameter, mesh_axes, shards
 
 AnyMesh = Mesh | AbstractMesh
 Abstract = dict[str, jax.ShapeDtypeStruct]
-T = TypeVar("T")
 _mapped_axes = ContextVar[tuple[str, ...]]("mapped_axes", default=())  # those that a `vmap` has taken
 
 
@@ -82,7 +81,7 @@ def per_shard(function: Callable[..., jax.Array], axes: Axes, *arrays: jax.Array
     return jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)(*arrays)
 
 
-def summed_over_replicas(function: Callable[[Any], T], batch: Any) -> T:
+def summed_over_replicas[T](function: Callable[[Any], T], batch: Any) -> T:
     """Each replica along `data` applies `function` to its own rows, the batch's second axis, and they add up once.
 
     Left to itself, the compiler would have them meet at every micro-batch.

@@ -59,7 +59,7 @@ class Dataset:
     is_tfds: bool
 
     @classmethod
-    def find(cls, task: Task, data: str | None) -> "Dataset":
+    def find(cls, task: Task, data: str | None) -> Dataset:
         """`data` overrides the task's own. It is one file, a folder of splits, or a folder of such folders."""
         if not (place := data or task.data.path):
             if not task.data.tfds:

@@ -102,7 +102,7 @@ class Template:
 
     @staticmethod
     @functools.cache
-    def of(source: str) -> "Template":
+    def of(source: str) -> Template:
         return Template(source)
 
     def texts(self, row: Mapping[str, Any], where: str) -> list[str]:

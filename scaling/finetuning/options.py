@@ -29,7 +29,7 @@ class Finetuning(Settings):
     def parts(self) -> list[tuple[str, Part]]:
         return [("optimizer", self.optimizer)] if self.optimizer else []
 
-    def for_model(self, model: ModelConfig, pretrained_with: str | None) -> "Finetuning":
+    def for_model(self, model: ModelConfig, pretrained_with: str | None) -> Finetuning:
         """With the optimizer, the learning rate and the dropout that suit this model, where none is given."""
         optimizer = self.optimizer or Part(
             name="muon" if pretrained_with == "muon" and model.init == "fan_in" else "adamw"

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ from scaling.model import Model, Params
 from scaling.runs.records import Record, RunFolder
 
 log = logging.getLogger(__name__)
-Rows: TypeAlias = storage.PathLike | pd.DataFrame | Sequence[Mapping[str, Any]]
+type Rows = storage.PathLike | pd.DataFrame | Sequence[Mapping[str, Any]]
 
 
 def _logits(model: Model, params: Params, rows: Packed, *, objective: TaskObjective) -> Array:

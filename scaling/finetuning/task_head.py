@@ -30,7 +30,7 @@ class TaskObjective:
     dropout: float = 0
 
     @classmethod
-    def of(cls, task: Task, aux_weight: float = 0, dropout: float = 0) -> "TaskObjective":
+    def of(cls, task: Task, aux_weight: float = 0, dropout: float = 0) -> TaskObjective:
         if task.input_form == "generation":
             return cls(0, aux_weight=1, dropout=dropout)
         chooses = task.input_form == "multiple_choice"

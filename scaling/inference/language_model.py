@@ -44,7 +44,7 @@ class LanguageModel:
     @classmethod
     def from_params(
         cls, config: ModelConfig, params: Params, tokenizer: Tokenizer, dtype: str = "float32", mesh: MeshLike = None
-    ) -> "LanguageModel":
+    ) -> LanguageModel:
         """From parameters in memory, such as those of `Model.init`."""
 
         def read(like: dict[str, jax.ShapeDtypeStruct]) -> Params:

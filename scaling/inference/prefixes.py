@@ -45,7 +45,7 @@ class PrefixTree:
         self._runner = runner
         order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
         ordered = [sequences[index] for index in order]
-        shared = np.array([0, *map(shared_length, ordered, ordered[1:])])
+        shared = np.array([0, *map(shared_length, ordered, ordered[1:], strict=False)])
         fresh = np.array([len(sequence) for sequence in ordered]) - shared
         longest, total = max(map(len, sequences)), int(fresh.sum())
         self.chunk = _CPU_CHUNK if runner.on_cpu else _ACCELERATOR_CHUNK

@@ -42,7 +42,7 @@ class Vocabulary:
     answers_apart: bool = False  # a fine-tune never saw a token across the join of a prompt and its answer
 
     @classmethod
-    def of_run(cls, tokenizer: Tokenizer) -> "Vocabulary":
+    def of_run(cls, tokenizer: Tokenizer) -> Vocabulary:
         return cls(tokenizer, tokenizer.separator, (tokenizer.separator,))
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import json
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 import yaml
@@ -66,10 +66,7 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-S = TypeVar("S", bound=pydantic.BaseModel)
-
-
-def validate(kind: type[S], value: Any, origin: str) -> S:
+def validate[S: pydantic.BaseModel](kind: type[S], value: Any, origin: str) -> S:
     try:
         return kind.model_validate(value)
     except pydantic.ValidationError as error:

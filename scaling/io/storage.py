@@ -13,8 +13,9 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from compression.zstd import ZstdError
 from contextvars import ContextVar
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -22,7 +23,6 @@ from fsspec.implementations.local import LocalFileSystem
 from scaling.errors import Damaged, InputError, NewerFormat
 
 PathLike = str | os.PathLike[str]
-T = TypeVar("T")
 _PARTIAL = ".partial-"
 _RESTORE = "Restore it from a copy."
 _guard = ContextVar[Callable[[], None]]("guard", default=lambda: None)
@@ -144,8 +144,6 @@ def open_file(path: PathLike, compression: str | None = None) -> IO[bytes]:
 @contextlib.contextmanager
 def open_decompressed(path: str) -> Iterator[IO[bytes]]:
     """Opens a file of the user's, and decompresses it if its extension, in any letter case, calls for that."""
-    from compression.zstd import ZstdError
-
     try:
         with open_file(path, fsspec.utils.infer_compression(path)) as file:
             yield file
@@ -302,7 +300,7 @@ def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scaling")
 
 
-def remembered(key: Any, compute: Callable[[], T]) -> T:
+def remembered[T](key: Any, compute: Callable[[], T]) -> T:
     """Memoizes a JSON value on disk. `compute` is called only if the cache holds nothing for `key`."""
     path = join(cache_folder(), "notes", hashlib.sha256(json.dumps(key).encode()).hexdigest())
     with contextlib.suppress(InputError, OSError):

@@ -3,13 +3,9 @@
 import collections
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 
-def map_ahead(function: Callable[[S], T], items: Iterable[S], ahead: int, threads: int = 1) -> Generator[T, None, None]:
+def map_ahead[S, T](function: Callable[[S], T], items: Iterable[S], ahead: int, threads: int = 1) -> Generator[T]:
     """Like `map`, but prefetches up to `ahead` results. Closing it cancels the calls that have not started."""
     pool, queue = ThreadPoolExecutor(threads), collections.deque[Future[T]]()
     try:

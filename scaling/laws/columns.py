@@ -80,13 +80,13 @@ class TypedTable(Table):
     """A table that this package made, such as a study's runs. Its columns are read by name, with no guessing."""
 
     @classmethod
-    def of(cls, runs: pd.DataFrame, name: str = "the study") -> "TypedTable":
+    def of(cls, runs: pd.DataFrame, name: str = "the study") -> TypedTable:
         return cls(name, runs.astype(object).where(runs.notna(), None).set_axis(range(1, len(runs) + 1)))
 
     def numbers(self, column: str, rows: pd.Index | None = None) -> pd.Series:
         try:
             return self.cells.loc[self.cells.index if rows is None else rows, column].astype(float)
-        except (TypeError, ValueError):  # an axis of a study may hold text
+        except TypeError, ValueError:  # an axis of a study may hold text
             return super().numbers(column, rows)
 
 

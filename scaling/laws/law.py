@@ -42,10 +42,10 @@ class Law:
     weights: Weights = "equal"
     relative: bool = True  # whether errors are log ratios, or else differences in standard deviations of the target
     drift: float = 0.012  # the prior for the error of each tenfold extrapolation, which the backtests update
-    companion: "Law | None" = None  # fitted to the same points, if they have its target
+    companion: Law | None = None  # fitted to the same points, if they have its target
 
     @classmethod
-    def of(cls, function: Callable[..., Array], **options: Any) -> "Law":
+    def of(cls, function: Callable[..., Array], **options: Any) -> Law:
         signature = inspect.getfullargspec(function)
         return cls(function, tuple(signature.args), tuple(signature.kwonlyargs), **options)
 

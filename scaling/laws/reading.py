@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from scaling.laws.losses import name_the_loss
 from scaling.laws.screening import GROUPS, refuse_mixtures, set_aside
 from scaling.laws.selection import COPY
 
-TableSource: TypeAlias = storage.PathLike | pd.DataFrame | TypedTable
+type TableSource = storage.PathLike | pd.DataFrame | TypedTable
 PARAM_COUNTS = {"total": "params", "nonembed": "params_nonembed", "with_head": "params_with_head"}
 FLOP_COUNTS = ("exact", "6nd")
 SIZES = ("params", "tokens", "flops")

@@ -51,7 +51,7 @@ class Layer:
         )
         return values.astype(self.backend.dtype) if parameter.group == "matrix" else values
 
-    def look_up(self, name: str, rows: Int[Array, "..."], shape: tuple[int, int], axis: str, std: float) -> Array:
+    def look_up(self, name: str, rows: Int[Array, "*shape"], shape: tuple[int, int], axis: str, std: float) -> Array:
         # Whole rows: from a table sharded over `fsdp`, the compiler would copy the whole batch to every device.
         return constrain(self.weight(name, shape, (axis, "embed"), normal(std)), axis, None)[rows]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 
-def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+def _scramble(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -21,10 +21,10 @@ class Dropout(NamedTuple):
     rate: float | Float[Array, ""]
     seeds: UInt32[Array, "batch time"]
 
-    def at(self, site: int | Int[Array, ""]) -> "Dropout":
+    def at(self, site: int | Int[Array, ""]) -> Dropout:
         return self._replace(seeds=_scramble(self.seeds + jnp.uint32(site)))
 
-    def scale(self, x: Array, draws: UInt32[Array, "..."]) -> Array:
+    def scale(self, x: Array, draws: UInt32[Array, "*shape"]) -> Array:
         """`draws` has a number for each entry of `x`: its token's seed, plus an offset of the entry's own."""
         kept = (_scramble(draws) >> 8).astype(jnp.float32) >= self.rate * 2**24
         return jnp.where(kept, x / (1 - self.rate), 0).astype(x.dtype)

@@ -45,7 +45,7 @@ def _setting(table: Table, header: str, row: int, shots: float) -> tuple[str, fl
     return "zero-shot" if named == 0 else "one-shot" if found[1] == "one" else "few-shot", named
 
 
-def read_scores(source: PathLike | pd.DataFrame) -> "Scores":
+def read_scores(source: PathLike | pd.DataFrame) -> Scores:
     """Any table in the form of tasks.csv. It needs model, params, task and value, and setting or shots."""
     table = read_table(source, columns.is_known)
     found = {
@@ -230,7 +230,7 @@ class Scores:
         rows = self.placed(self.main, "params")
         shots = rows["shots"].fillna(-1)
         rows["order"] = rows["setting"].map(SETTINGS.index) * 1e9 + shots
-        rows["text"] = list(map(score_text, rows["value"], rows["stderr"]))
+        rows["text"] = list(map(score_text, rows["value"], rows["stderr"], strict=True))
         fewer = rows["shots_used"] < rows["shots"]
         rows["text"] = rows["text"].mask(fewer, rows["text"] + rows["shots_used"].map(" ({:.2g} fit)".format))
         counted = (rows["setting"] == "few-shot") & (shots > 0)

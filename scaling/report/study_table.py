@@ -26,7 +26,7 @@ class StudyTable:
         return list(self.runs["variant"].astype(str).unique()) if "variant" in self.runs else [""]
 
     @cached_property
-    def baseline(self) -> "StudyTable":
+    def baseline(self) -> StudyTable:
         if len(self.variants) < 2:
             return self
         return StudyTable(self.runs[self.runs["variant"].astype(str) == self.variants[0]])

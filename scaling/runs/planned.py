@@ -53,7 +53,7 @@ class PlannedRun:
     def flops(self) -> float:
         return self.counts["flops_per_token"] * self.spec.tokens
 
-    def labelled(self, **labels: Any) -> "PlannedRun":
+    def labelled(self, **labels: Any) -> PlannedRun:
         return replace(self, labels=self.labels | labels)
 
     def passes(self, pool_tokens: Sequence[int]) -> float:

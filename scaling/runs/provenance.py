@@ -144,7 +144,7 @@ def software() -> dict[str, str]:
         command = ["git", "-C", str(PACKAGE), "describe", "--always", "--dirty"]
         try:
             found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             found["commit"] = "unknown"
     for dist in importlib.metadata.distributions(name="scaling"):
         # pip notes the commit of what it installs from a git URL.

@@ -46,7 +46,7 @@ class Placement:
         return vars(self) | {"mesh": list(self.mesh.sizes.values())}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Placement":
+    def from_record(cls, record: dict[str, Any]) -> Placement:
         mesh = MeshConfig(**dict(zip(MeshConfig.model_fields, record["mesh"], strict=False)))
         return replace(cls(**record), mesh=mesh)
 

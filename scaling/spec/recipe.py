@@ -64,7 +64,7 @@ class Recipe(Settings):
             raise ValueError("loss_terms names a term twice")
         return self
 
-    def following(self, rules: Mapping[Tunable, Rule], params: float, tokens: float) -> "Recipe":
+    def following(self, rules: Mapping[Tunable, Rule], params: float, tokens: float) -> Recipe:
         """With the rules' values for one run, where the study gives none itself."""
         values: dict[str, float] = {
             key: rule.at(params, tokens) for key, rule in rules.items() if key not in self.model_fields_set

@@ -32,7 +32,7 @@ def plan_units(study: Study, base: str, runs: Sequence[PlannedRun]) -> list[Scor
     return study.compare.units(base, list(groups.values()), generated and generated[0])
 
 
-def generated_task(study: Study, runs: Sequence[PlannedRun], stores: Mapping[str, "TokenStore"]) -> dict[str, bytes]:
+def generated_task(study: Study, runs: Sequence[PlannedRun], stores: Mapping[str, TokenStore]) -> dict[str, bytes]:
     """The content of its files, by their paths within the study's folder."""
     if not (generated := _generated(study, runs)):
         return {}

@@ -61,7 +61,7 @@ class Sweep:
         return not self.only or name in self.only
 
     @functools.cached_property
-    def _inputs(self) -> "Inputs":
+    def _inputs(self) -> Inputs:
         from scaling.study.score_worker import Inputs
 
         return Inputs(self.folder)

@@ -205,7 +205,7 @@ def test_skypilot_files_pass_its_schema(on, prepare_jobs):
         pytest.skip("SCALING_TEST_SKYPILOT does not name a folder that holds SkyPilot's source")
     # Importing `sky` itself would call out, so only its schema and the constants that it names are loaded.
     modules = {
-        name: mock.MagicMock(__version__="0.14.3")
+        name: mock.MagicMock(__version__="0.15.0")
         for name in ("sky", "sky.skylet", "sky.utils", "sky.setup_files", "sky.server")
     }
     with mock.patch.dict(sys.modules, modules):

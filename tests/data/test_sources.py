@@ -2,11 +2,11 @@ import gzip
 import json
 import lzma
 import sys
+from compression import zstd
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from compression import zstd
 
 from scaling.config import Source
 from scaling.data import sources

@@ -69,7 +69,7 @@ class Case:
         examples = [to_example(self.task, Row("", 1, row)) for row in rows]
         encoded = encode(self.task, examples, Vocabulary.of_run(tokenizer()), 303, 40)
         packed = Batches(encoded, len(rows), 1, 0, Costs(shards, 10**6, 0)).packed(0, 8)
-        shapes = [(8, 128)] * 5 + [(8, 4, 3), (8, 4)]
+        shapes = [(8, 256)] * 5 + [(8, 4, 3), (8, 4)]
         padded = [
             np.pad(x, [(0, new - old) for old, new in zip(x.shape, shape, strict=True)], constant_values=fill)
             for x, shape, fill in zip(packed, shapes, (EXTRACT, 0, 7, 1, UNSCORED, ABSENT, 1), strict=True)

@@ -64,7 +64,7 @@ def test_a_folder_tuned_on_other_data_or_by_other_code_is_refused(home, tuned, t
     with pytest.raises(InputError, match="training examples"):
         tune(home, tuned, data=tmp_path)
     monkeypatch.setattr(provenance, "package_digests", lambda _: {"scaling/finetuning/task_head.py": "edited"})
-    with pytest.raises(InputError, match="source"):
+    with pytest.raises(InputError, match="another version of scaling/"):
         tune(home, tuned)
     assert contents(tuned) == before
 

@@ -10,6 +10,14 @@ from scaling import api
 from scaling.runs import provenance
 from tests.support import ROOT, contents, run, run_folders, write_study
 
+# These make the tokens, which have a digest of their own, or keep records. A new module belongs here or in TRAINING.
+UNTRACKED = """
+data/declared data/exclusion data/held_out data/overlap data/text_sample data/tokenizer devices/hosts devices/programs
+devices/signals errors io/numbers io/progress io/settings io/shipped io/storage runs/comparability runs/legacy
+runs/life_cycle runs/planned runs/pretrained runs/provenance runs/records spec/counts spec/traced train/fingerprint
+train/metrics_log train/programs
+"""
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
@@ -26,7 +34,8 @@ def copy(trained, tmp_path):
 
 def train_after(folder, *edits, code=0):
     for name, old, new in edits:
-        assert (text := (folder / "scaling" / name).read_text()).count(old) == 1
+        text = (folder / "scaling" / name).read_text()
+        assert text.count(old) == 1
         (folder / "scaling" / name).write_text(text.replace(old, new))
     before = contents(folder / "out/runs")
     errors = run("train", "study.yaml", "--out=out", cwd=folder, code=code)[1]
@@ -41,7 +50,7 @@ def test_a_comment_and_a_new_setting_at_its_neutral_default_leave_runs_fresh(cop
         ("config.py", "    rope_base:", "    value_gain: float = 1.0\n    rope_base:"),
         ("model/decoder.py", 'block.record("key", key), value', 'block.record("key", key), value * config.value_gain'),
     )
-    assert "several versions" not in api.report(copy / "out").summary
+    assert "several versions" not in run("report", "out", cwd=copy)[0]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +71,7 @@ def test_each_module_that_a_run_imports_is_either_tracked_or_known_to_decide_no_
     untracked = {name for name in imported if (ROOT / name).exists()} - set(
         provenance.package_digests(" ".join(provenance.TRAINING))
     )
-    assert sorted(name.removeprefix("scaling/").removesuffix(".py") for name in untracked) == []
+    assert sorted(name.removeprefix("scaling/").removesuffix(".py") for name in untracked) == UNTRACKED.split()
 
 
 @pytest.mark.parametrize(
