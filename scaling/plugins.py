@@ -14,10 +14,11 @@ import textwrap
 import traceback
 import types
 import uuid
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import pydantic
 
@@ -49,20 +50,23 @@ class Definition:
     def __str__(self) -> str:
         return f"the {self.kind.replace('_', ' ')} {self.name!r}"
 
+    @functools.cached_property
+    def _arguments(self) -> Iterable[inspect.Parameter]:
+        # The types of its inputs may be imported only for a type checker.
+        return inspect.signature(self.function, annotation_format=Format.FORWARDREF).parameters.values()
+
     @property
     def inputs(self) -> list[str]:
-        return inspect.getfullargspec(self.function).args
+        return [each.name for each in self._arguments if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
     @functools.cached_property
     def _settings(self) -> type[Settings]:
-        signature, hints = inspect.getfullargspec(self.function), get_type_hints(self.function, include_extras=True)
         fields: dict[str, Any] = {}
-        for key in signature.kwonlyargs:
-            default = (signature.kwonlydefaults or {}).get(key, ...)
-            if key == "name" or key != key.lower() or key not in hints:
+        for each in (each for each in self._arguments if each.kind == each.KEYWORD_ONLY):
+            if (key := each.name) == "name" or key != key.lower() or each.annotation is each.empty:
                 raise InputError(f"the setting {key!r} of {self} needs a type, and a lower-case name other than `name`")
-            fields[key] = hints[key], default
-        return pydantic.create_model(self.name, __base__=Settings, **fields)
+            fields[key] = each.annotation, ... if each.default is each.empty else each.default
+        return pydantic.create_model(self.name, __base__=Settings, __module__=self.function.__module__, **fields)
 
     def settings(self, part: Part) -> Settings:
         return validate(self._settings, part.settings, str(self))

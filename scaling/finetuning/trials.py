@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from scaling.errors import InputError
 from scaling.io import storage
+from scaling.runs.comparability import some
 from scaling.runs.provenance import Fingerprint
 from scaling.runs.records import Record, RunFolder
 
@@ -34,7 +35,9 @@ class FinetuneFolder(RunFolder):
             self.describe(description, self.described_in)
         old, new = self.description() or {}, description["digests"]
         changed = [words for part, words in _PARTS.items() if old["digests"].get(part) != new[part]]
-        if changed := changed or [f"version of {name}" for name in sorted(code.changes_since(old.get("code", {})))]:
+        if not changed and (files := code.changes_since(old.get("code", {}))):
+            changed = [f"version of {some(sorted(files))}"]
+        if changed:
             raise InputError(
                 f"{self.path} holds a fine-tune with another {' and another '.join(changed)}; "
                 "choose a new folder, or remove this one to fine-tune again"

@@ -41,7 +41,7 @@ class _OwnKey(nn.Module):
 
 
 class _Module(nn.Module):
-    model: Model
+    model: "Model"  # noqa: UP037 (Flax evaluates it at once)
     wanted: tuple[str, ...]  # of the statistics that the blocks record
 
     def declare(self, name: str, parameter: Parameter, init: Any) -> Array:

@@ -89,3 +89,16 @@ def test_a_wrong_formula_stops_a_run(tmp_path, monkeypatch):
     monkeypatch.setattr("scaling.spec.counts._block_matrices", lambda model: 1000)
     with pytest.raises(InputError, match=r"the plan counts .* parameters, but the model has"):
         api.train(write_study(tmp_path), tmp_path / "out")
+
+
+@pytest.mark.parametrize("first_line", ["", "from __future__ import annotations"])
+def test_a_type_may_be_imported_for_a_type_checker_alone(tmp_path, first_line):
+    lines = [first_line, "from typing import Literal", "from scaling import plugins", "@plugins.mlp"]
+    lines += ["def typed(block: Block, x: Array, *, sign: Literal['plus', 'minus']) -> Array: return x"]
+    (tmp_path / "idea.py").write_text("\n".join(lines))
+    with own_plugins():
+        plugins.load(tmp_path / "idea.py")
+        study = write_study(tmp_path, model={"context": 32, "mlp": {"name": "typed", "sign": "plus"}})
+        assert len(scaling.plan(study)) == 2
+        with pytest.raises(InputError, match="'plus' or 'minus'"):
+            scaling.plan(study, settings={"model.mlp.sign": "times"})
