@@ -1,16 +1,14 @@
 """Tries a run's plug-ins on a small copy of its model, before anything is spent on it."""
 
-import functools
 import logging
 from collections.abc import Iterable
 
 import jax
 import numpy as np
-import optax
 
 from scaling import plugins
 from scaling.config import MeshConfig, ModelConfig, OptimizerConfig, Part, RunSpec
-from scaling.devices.backend import PLAIN
+from scaling.devices.backend import PLAIN, use_compilation_cache
 from scaling.devices.mesh import make_mesh
 from scaling.errors import InputError
 from scaling.inference.checks import check_model, small_copy
@@ -32,23 +30,18 @@ def _check_training(model: ModelConfig, optimizer: OptimizerConfig, terms: tuple
         return " or ".join(map(str, [part for part in suspects if part.kind in kinds] or suspects))
 
     mesh = make_mesh(MeshConfig(), jax.local_devices())
-    trainer, hyperparameters = (
-        Trainer(Model(model, PLAIN), optimizer.name, mesh, NextToken(terms)),
-        pack_hyperparameters(optimizer, 0.1),
-    )
+    trainer = Trainer(Model(model, PLAIN), optimizer.name, mesh, NextToken(terms))
+    hyperparameters = pack_hyperparameters(optimizer, 0.1)
     batch = np.random.default_rng(0).integers(0, model.vocab, (1, 2, 2, model.context), np.int32)
 
-    @functools.partial(PLAIN.jit, mesh=mesh)
-    def step(params: dict, state: optax.OptState) -> tuple:
-        metrics, gradients = trainer.gradients(trainer.optimizer.gradient_point(params, state), batch)
-        return *trainer.optimizer.update(params, gradients, state, hyperparameters, metrics["loss"]), gradients, metrics
-
+    point, update = (PLAIN.jit(each, mesh) for each in (trainer.optimizer.gradient_point, trainer.optimizer.update))
     params, state = trainer.init(hyperparameters, 0)
     unreached, slope = set(params), 0.0
     for _ in range(_STEPS):
         before = jax.device_get(params)
-        params, state, *found = step(params, state)
-        after, gradients, metrics = jax.device_get([params, *found])
+        metrics, gradients = trainer.gradients(point(params, state), batch)
+        params, state = update(params, gradients, state, hyperparameters, metrics["loss"])
+        after, gradients, metrics = jax.device_get([params, gradients, metrics])
         if broken := [name for name, x in (metrics | gradients).items() if not np.isfinite(x).all()]:
             raise InputError(
                 f"{blame('loss_term', 'block', 'attention', 'mlp')} makes {broken[0]} or its gradient NaN or infinite"
@@ -69,6 +62,7 @@ def _check_training(model: ModelConfig, optimizer: OptimizerConfig, terms: tuple
 def check_plugins(specs: Iterable[RunSpec]) -> list[str]:
     """Each combination of parts is tried once, with the shape of its largest run. Gives the parts that passed."""
     largest = {tuple(spec.parts): spec for spec in sorted(specs, key=lambda spec: spec.model.width * spec.model.layers)}
+    use_compilation_cache()
     passed = []
     for parts, spec in largest.items():
         if names := list(map(str, plugins.used(parts))):
