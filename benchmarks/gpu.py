@@ -19,7 +19,7 @@ from scaling.config import Execution
 from scaling.data.tokenizer import train_tokenizer
 from scaling.devices.backend import choose_backend
 from scaling.inference import LanguageModel
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.model import Model
 from scaling.spec.recipe import Recipe
 from scaling.spec.shapes import build_model

@@ -1,6 +1,6 @@
 """The peer: a GPT-2 training step in compiled PyTorch. It runs in an environment of its own, driven by step.py.
 
-It answers each line of JSON, a shape and a number of steps, with tokens a second. A new shape is compiled first.
+It answers each line of JSON, a shape and a number of steps, with tokens per second. A new shape is compiled first.
 """
 
 import functools

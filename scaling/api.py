@@ -121,7 +121,7 @@ def plan(
 
 def check(study: PathLike, *, settings: Changes = None) -> list[str]:
     """Tries the study's plug-ins on a small copy of the model, as a sweep does first. Gives the parts that passed."""
-    from scaling.train.checks import check_plugins
+    from scaling.train.plugin_checks import check_plugins
 
     return check_plugins(run.spec for run in runs_of(planners(*load_study(study, (), settings))))
 

@@ -61,6 +61,15 @@ def no_real_bucket(monkeypatch):
     monkeypatch.setattr(fsspec.core, "url_to_fs", locate)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_plugin_outlives_its_module():
+    """A launch would send it to its jobs."""
+    from tests.support import own_plugins
+
+    with own_plugins():
+        yield
+
+
 @pytest.fixture(scope="module")
 def one_device():
     """For a whole module, which the other seven would only slow down. The meshes have tests of their own."""

@@ -52,8 +52,8 @@ def own_plugins():
     finally:
         for definition in set(plugins.loaded()) - set(before):
             del plugins._definitions[definition.kind, definition.name]
-        for cached in plugins._caches:
-            cached.cache_clear()
+            for cached in plugins._caches:
+                cached.cache_clear()
 
 
 def write_jsonl(path, texts):

@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
-from scaling.cli import options
-from scaling.cli.options import Stale, option, parse_settings
+from scaling.cli import arguments
+from scaling.cli.arguments import Stale, option, parse_settings
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.io.numbers import format_count
 
 
 def launch(
-    study: options.StudyArgument,
+    study: arguments.StudyArgument,
     on: Annotated[str, option("PROFILE", "A YAML file, or a built-in cluster profile such as tpu-v5e-16 or slurm.")],
-    out: options.OutOption,
-    corpus: options.CorpusOption = None,
-    settings: options.SetOption = None,
-    stale: options.StaleOption = Stale.stop,
+    out: arguments.OutOption,
+    corpus: arguments.CorpusOption = None,
+    settings: arguments.SetOption = None,
+    stale: arguments.StaleOption = Stale.stop,
     prepare_jobs: Annotated[
         int | None, typer.Option(min=1, max=1000, metavar="N", help="Only tokenize the corpus, in N CPU jobs.")
     ] = None,
@@ -39,7 +39,7 @@ def launch(
     print("---\n".join(answer) if dry_run else "".join(f"Submitted {name}\n" for name in answer), end="")
 
 
-def status(folder: options.FolderArgument, json: JsonFlag = False) -> None:
+def status(folder: arguments.FolderArgument, json: JsonFlag = False) -> None:
     """Show the state and progress of each run."""
     from scaling import api
 
@@ -55,14 +55,14 @@ def status(folder: options.FolderArgument, json: JsonFlag = False) -> None:
     print("\n" + ", ".join(f"{count} {state}" for state, count in counts.items()))
 
 
-def cancel(folder: options.FolderArgument) -> None:
+def cancel(folder: arguments.FolderArgument) -> None:
     """Stop a study's jobs. A new launch resumes from their checkpoints."""
     from scaling import api
 
     print("\n".join(f"Cancelled {name}" for name in api.cancel(folder)) or "No job is queued or running.")
 
 
-def work(folder: options.FolderArgument, job: str) -> None:
+def work(folder: arguments.FolderArgument, job: str) -> None:
     """Do one job's share of a study. The submitted job files call this command."""
     from scaling.cluster import work
     from scaling.study.folder import StudyFolder

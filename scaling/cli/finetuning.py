@@ -6,21 +6,21 @@ from typing import Annotated
 
 import typer
 
-from scaling.cli import options
-from scaling.cli.options import argument, option, parse_mesh, split_commas
+from scaling.cli import arguments
+from scaling.cli.arguments import argument, option, parse_mesh, split_commas
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
 
 def finetune(
     context: typer.Context,
-    model: options.ModelArgument,
+    model: arguments.ModelArgument,
     task: Annotated[str, option("NAME", "A built-in task or a YAML file.")],
     out: Annotated[str, option("DIR", "A new folder for the fine-tuned model and its scores.")],
-    data: options.DataOption = None,
+    data: arguments.DataOption = None,
     examples: Annotated[int | None, option("N", "Train on at most this many examples.")] = None,
-    limit: options.LimitOption = None,
-    split: options.SplitOption = None,
+    limit: arguments.LimitOption = None,
+    split: arguments.SplitOption = None,
     epochs: Annotated[int | None, option("N", "The number of epochs. Default: 3.")] = None,
     rate: Annotated[str | None, option("R,...", "The learning rate, or several to select the best of.")] = None,
     batch: Annotated[int | None, option("N", "Examples per step. Default: 32.")] = None,
@@ -31,8 +31,8 @@ def finetune(
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Start from random weights.")] = False,
     seed: Annotated[int | None, option("N", "The random seed for the examples, the head and the dropout.")] = None,
     precision: Annotated[str | None, option("NAME", "The training precision: float32, bfloat16 or auto.")] = None,
-    step: options.StepOption = None,
-    mesh: options.MeshOption = None,
+    step: arguments.StepOption = None,
+    mesh: arguments.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Fine-tune a model on a task, save it, and score it. If you run it again, it does only the missing work."""
@@ -72,8 +72,8 @@ def predict(
     model: Annotated[str, argument("DIR", "The folder of a fine-tuned model.")],
     file: Annotated[str, argument("FILE", "A table with the task's input fields. It needs no labels.")],
     out: Annotated[str | None, option("FILE", "Write the predictions to this CSV file, instead of printing.")] = None,
-    dtype: options.DtypeOption = "float32",
-    mesh: options.MeshOption = None,
+    dtype: arguments.DtypeOption = "float32",
+    mesh: arguments.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Predict on your own rows with a fine-tuned model."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from scaling.cli.options import SetOption, StudyArgument, parse_settings
+from scaling.cli.arguments import SetOption, StudyArgument, parse_settings
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from scaling.cli import options
-from scaling.cli.options import argument, option, parse_mesh, split_commas
+from scaling.cli import arguments
+from scaling.cli.arguments import argument, option, parse_mesh, split_commas
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.errors import InputError
 
@@ -26,17 +26,17 @@ def evaluate(
     model: Annotated[str, argument("MODEL", "A run's or a study's folder, or a Hugging Face model's name or folder.")],
     task: Annotated[list[str], option("NAME", "A built-in task or a YAML file. Repeatable, or separated by commas.")],
     shots: Annotated[str, option("N,...", "The numbers of solved examples to put before each item.")] = "0",
-    data: options.DataOption = None,
-    limit: options.LimitOption = None,
-    split: options.SplitOption = None,
+    data: arguments.DataOption = None,
+    limit: arguments.LimitOption = None,
+    split: arguments.SplitOption = None,
     seeds: Annotated[str | None, option("N,...", "Draw the examples with each seed, and average the scores.")] = None,
     fixed_shots: Annotated[bool, typer.Option("--fixed-shots", help="Give every item the same examples.")] = False,
     description: Annotated[str | None, option("TEXT", "Replace the task's instruction. '' removes it.")] = None,
     stride: Annotated[int | None, option("N", "The tokens to score in each sliding window of a long text.")] = None,
     step: Annotated[str | None, option("N|all", "Score the run's checkpoint at this step, or all of them.")] = None,
     out: Annotated[str | None, option("DIR", "The folder for tasks.csv and each item's result.")] = None,
-    dtype: options.DtypeOption = "float32",
-    mesh: options.MeshOption = None,
+    dtype: arguments.DtypeOption = "float32",
+    mesh: arguments.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Score a model on tasks, zero-shot or few-shot. If you run it again, it does only the missing work."""
@@ -81,7 +81,7 @@ def _describe(generation: Generation) -> dict[str, Any]:
 
 
 def generate(
-    model: options.ModelArgument,
+    model: arguments.ModelArgument,
     prompt: Annotated[str, option("TEXT", "The text to continue.")],
     max_tokens: Annotated[int, option("N", "Generate at most this many tokens.")] = 64,
     temperature: Annotated[float | None, option("T", "Default: 0 (greedy), or 1 with --top-k or --top-p.")] = None,
@@ -92,9 +92,9 @@ def generate(
     stop: Annotated[list[str] | None, option("TEXT", "Stop before this text. Repeatable.")] = None,
     seed: Annotated[int, option("N", "The random seed for sampling.")] = 0,
     compare: Annotated[bool, typer.Option("--compare", help="Compare the decoding strategies on this prompt.")] = False,
-    step: options.StepOption = None,
-    dtype: options.DtypeOption = "float32",
-    mesh: options.MeshOption = None,
+    step: arguments.StepOption = None,
+    dtype: arguments.DtypeOption = "float32",
+    mesh: arguments.MeshOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it is generated."""
@@ -134,9 +134,9 @@ def generate(
 
 
 def export(
-    model: options.ModelArgument,
+    model: arguments.ModelArgument,
     out: Annotated[str, option("DIR", "A new or empty folder.")],
-    step: options.StepOption = None,
+    step: arguments.StepOption = None,
 ) -> None:
     """Save a model and its tokenizer in the Hugging Face format, for `transformers`."""
     from scaling.hub.export import export_model

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
-from scaling.cli import options
-from scaling.cli.options import Stale, argument, option, parse_settings
+from scaling.cli import arguments
+from scaling.cli.arguments import Stale, argument, option, parse_settings
 from scaling.cli.output import JsonFlag, print_json, print_table
 from scaling.io.numbers import format_count
 
@@ -84,11 +84,11 @@ def _print_runs(plan: dict[str, Any]) -> None:
 
 
 def plan(
-    study: options.StudyArgument,
+    study: arguments.StudyArgument,
     on: Annotated[str | None, option("PROFILE", "Show each run's mesh, memory and hours on this cluster.")] = None,
     out: Annotated[str | None, option("DIR", "Count epochs from the tokens already prepared in this folder.")] = None,
-    corpus: options.CorpusOption = None,
-    settings: options.SetOption = None,
+    corpus: arguments.CorpusOption = None,
+    settings: arguments.SetOption = None,
     json: JsonFlag = False,
 ) -> None:
     """List a study's runs and their cost, without reading its corpus."""
@@ -106,11 +106,11 @@ def plan(
 
 
 def sweep(
-    study: options.StudyArgument,
-    out: options.OutOption,
-    corpus: options.CorpusOption = None,
-    settings: options.SetOption = None,
-    stale: options.StaleOption = Stale.stop,
+    study: arguments.StudyArgument,
+    out: arguments.OutOption,
+    corpus: arguments.CorpusOption = None,
+    settings: arguments.SetOption = None,
+    stale: arguments.StaleOption = Stale.stop,
     json: JsonFlag = False,
 ) -> None:
     """Tokenize, train, fit and report a study. If you run it again, it does only the missing work."""
@@ -121,11 +121,11 @@ def sweep(
 
 
 def prepare(
-    study: options.StudyArgument,
-    out: options.OutOption,
-    corpus: options.CorpusOption = None,
-    settings: options.SetOption = None,
-    stale: options.StaleOption = Stale.stop,
+    study: arguments.StudyArgument,
+    out: arguments.OutOption,
+    corpus: arguments.CorpusOption = None,
+    settings: arguments.SetOption = None,
+    stale: arguments.StaleOption = Stale.stop,
 ) -> None:
     """Tokenize a study's corpus."""
     from scaling import api
@@ -134,12 +134,12 @@ def prepare(
 
 
 def train(
-    study: options.StudyArgument,
-    out: options.OutOption,
+    study: arguments.StudyArgument,
+    out: arguments.OutOption,
     run: Annotated[list[str] | None, option("ID", "Do only this run, evaluation or fine-tune. Repeatable.")] = None,
-    corpus: options.CorpusOption = None,
-    settings: options.SetOption = None,
-    stale: options.StaleOption = Stale.stop,
+    corpus: arguments.CorpusOption = None,
+    settings: arguments.SetOption = None,
+    stale: arguments.StaleOption = Stale.stop,
 ) -> None:
     """Train a study's runs, or resume them."""
     from scaling import api

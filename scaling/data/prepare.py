@@ -21,7 +21,7 @@ from scaling.data.copies import find_copies
 from scaling.data.exclusion import BOILERPLATE_WITHIN, Exclusion
 from scaling.data.held_out import hold_out, read_named_set
 from scaling.data.overlap import PASSAGE_BYTES
-from scaling.data.sources import Part, open_source
+from scaling.data.sources import SourcePart, open_source
 from scaling.data.store import Shard, TokenStore, token_dtype
 from scaling.data.text_sample import Document, fill, groups_of, head, size_of, survey
 from scaling.data.token_files import Tokenized
@@ -45,9 +45,9 @@ Tally = collections.Counter[str]
 
 
 def _documents(
-    parts: Iterable[Part], progress: Progress, each: float = math.inf, tally: Tally | None = None
+    parts: Iterable[SourcePart], progress: Progress, each: float = math.inf, tally: Tally | None = None
 ) -> Iterator[Document]:
-    def with_text(part: Part) -> Iterator[Document]:
+    def with_text(part: SourcePart) -> Iterator[Document]:
         for text in part.read():
             if text and not text.isspace():
                 yield Document.of(text)
@@ -124,14 +124,14 @@ class Preparation:
                     f"data.tokenizer.vocab is {data.tokenizer.vocab}, but that tokenizer has {self._given.vocab}"
                 )
         # These two lists hold the training sources, and then the validation sets.
-        self._sources, self._parts = _all_sources(data), list[list[Part]]()
+        self._sources, self._parts = _all_sources(data), list[list[SourcePart]]()
         for source, place in zip(self._sources, _all_sources(places), strict=True):
             self._parts.append([self._named(part, source) for part in open_source(place, base, self._given, out)])
         training = range(len(data.sources))
         self._pools = [[number] for number in training] if data.shares else [list(training)]
         self._sets = dict(zip(data.validation, itertools.count(len(training))))
 
-    def _named(self, part: Part, source: Source) -> Part:
+    def _named(self, part: SourcePart, source: Source) -> SourcePart:
         files = {f"{source.label}: {name}": path for name, path in part.files.items()}
         self._files |= files
         return dataclasses.replace(part, files=files)

@@ -43,7 +43,7 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class SourcePart:
     """The portion of a corpus that one job tokenizes at a time."""
 
     files: dict[str, str]  # each file's path, by a name that does not change when the corpus is moved
@@ -54,7 +54,9 @@ class Part:
         return (text for stream in self.streams for text in stream.read())
 
 
-def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None, out: str | None = None) -> list[Part]:
+def open_source(
+    source: Source, folder: str, tokenizer: Tokenizer | None = None, out: str | None = None
+) -> list[SourcePart]:
     """Lists a source's files without reading them. Paths are relative to `folder`, and files in `out` are skipped."""
     if source.tfds:
         return _tfds_parts(source, folder)
@@ -74,12 +76,12 @@ def open_source(source: Source, folder: str, tokenizer: Tokenizer | None = None,
         groups[-1][name] = path
         sizes[-1] += storage.size(path)
     return [
-        Part(group, size, [Stream(path, functools.partial(read, path)) for path in group.values()])
+        SourcePart(group, size, [Stream(path, functools.partial(read, path)) for path in group.values()])
         for group, size in zip(groups, sizes, strict=True)
     ]
 
 
-def _tfds_parts(source: Source, folder: str) -> list[Part]:
+def _tfds_parts(source: Source, folder: str) -> list[SourcePart]:
     from scaling.data import tfds
 
     builder = tfds.open_dataset(source.tfds or "", folder)
@@ -91,7 +93,7 @@ def _tfds_parts(source: Source, folder: str) -> list[Part]:
             yield _text_of(row, source.field, f"{source.tfds}, example {number} of {split}")
 
     return [
-        Part(
+        SourcePart(
             {name: storage.join(builder.data_dir, name) for name in names[index :: len(splits)]},
             sum(sizes.values()) // len(splits),
             [Stream(f"{source.tfds}, {split}", functools.partial(read, split))],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Chip:
-    flops: float  # dense bfloat16, a second
+    flops: float  # dense bfloat16, per second
     memory: float  # bytes
     device_kinds: tuple[str, ...]  # as JAX reports them
     devices: int = 1  # JAX devices a chip

@@ -9,7 +9,7 @@ from scaling.data.tokenizer import saved_tokenizer
 from scaling.devices import hosts
 from scaling.devices.mesh import Abstract
 from scaling.errors import Damaged, InputError
-from scaling.inference.checks import check_model
+from scaling.inference.model_checks import check_model
 from scaling.inference.stored import StoredModel
 from scaling.inference.text import Vocabulary
 from scaling.io import storage

@@ -13,8 +13,8 @@ from scaling.config import MeshConfig, ModelConfig, Precision
 from scaling.data.tokenizer import Tokenizer
 from scaling.devices.backend import choose_backend
 from scaling.errors import InputError
-from scaling.inference.checks import check_model
 from scaling.inference.decoding import Generation, Search, decode
+from scaling.inference.model_checks import check_model
 from scaling.inference.runner import Runner, bucket, choose_mesh
 from scaling.inference.sampling import Strategy
 from scaling.inference.scoring import Score, score_spans

@@ -16,7 +16,7 @@ from scaling.inference.runner import Runner, bucket
 from scaling.inference.sampling import logprobs_of
 from scaling.model import Model, Params, cached
 
-_CHUNKS_A_HEAD = 16  # a chunk may score a few tokens only, which are not worth reading the head for
+_CHUNKS_PER_HEAD = 16  # a chunk may score a few tokens only, which are not worth reading the head for
 _TREE_TOKENS = 2**24  # of one tree's sequences, which bounds the host's memory
 
 
@@ -64,16 +64,16 @@ def _score_tree(runner: Runner, spans: Sequence[Span], advance: Callable[[float]
     ]
     distinct, answers = np.unique(np.concatenate(asked), return_inverse=True)
     nodes, targets = np.divmod(distinct, vocab)
-    most, size = runner.shards * (256 if runner.on_cpu else 2048), _CHUNKS_A_HEAD * tree.lanes * tree.chunk
+    most, size = runner.shards * (256 if runner.on_cpu else 2048), _CHUNKS_PER_HEAD * tree.lanes * tree.chunk
     passes, found = tree.run(), []
     for first in range(0, tree.chunks * tree.lanes * tree.chunk, size):
         chunks = []
-        for states, _ in itertools.islice(passes, _CHUNKS_A_HEAD):
+        for states, _ in itertools.islice(passes, _CHUNKS_PER_HEAD):
             chunks.append(states)
             # One chunk behind: the devices stay busy, and no more than two chunks' keys are alive.
             chunks[-2:][0].block_until_ready()
             advance(len(spans) / tree.chunks)
-        chunks += chunks[:1] * (bucket(len(chunks), _CHUNKS_A_HEAD if runner.is_tiny else 1) - len(chunks))
+        chunks += chunks[:1] * (bucket(len(chunks), _CHUNKS_PER_HEAD if runner.is_tiny else 1) - len(chunks))
         low, high = np.searchsorted(nodes, [first, first + size]).tolist()
         for start in range(low, high, most):
             count = min(most, high - start)

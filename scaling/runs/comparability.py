@@ -33,7 +33,9 @@ def _differing(records: Iterable[Record]) -> dict[str, list[str]]:
     return {key: sorted(found) for key, found in values.items() if len(found) > 1}
 
 
-def describe_doubts(folder: StudyRuns, runs: Sequence[PlannedRun], stores: Sequence[TokenStore]) -> Iterator[str]:
+def comparability_warnings(
+    folder: StudyRuns, runs: Sequence[PlannedRun], stores: Sequence[TokenStore]
+) -> Iterator[str]:
     yield from describe_leaks(stores)
     if differ_in_validation(stores):
         yield "The variants were scored on different text, so their losses do not compare."

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from scaling.data.store import TokenStore
-from scaling.runs.comparability import describe_doubts
+from scaling.runs.comparability import comparability_warnings
 from scaling.runs.planned import PlannedRun, trained_tokens
 from scaling.runs.pretrained import StudyRuns
 from scaling.runs.records import Record
@@ -89,8 +89,8 @@ def current_runs(path: str) -> pd.DataFrame:
     """For a fit to a study's folder."""
     folder = StudyRuns(path)
     runs = folder.planned()
-    for doubt in describe_doubts(folder, runs, stores_of(folder, runs)):
-        log.warning("%s", doubt)
+    for warning in comparability_warnings(folder, runs, stores_of(folder, runs)):
+        log.warning("%s", warning)
     return run_table(folder, runs)
 
 

@@ -12,7 +12,7 @@ from scaling import plugins
 from scaling.config import ModelConfig, Part
 from scaling.devices.axes import Parameter
 from scaling.devices.backend import PLAIN
-from scaling.devices.programs import program_digest
+from scaling.devices.jaxpr_digest import program_digest
 from scaling.errors import InputError
 from scaling.model import Block, Model, Params
 from scaling.model.layers import Heads

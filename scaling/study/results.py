@@ -9,7 +9,7 @@ from scaling.io import storage, tables
 from scaling.io.outputs import Outputs
 from scaling.io.settings import digest_of
 from scaling.report import write_report
-from scaling.runs.comparability import describe_doubts, some
+from scaling.runs.comparability import comparability_warnings, some
 from scaling.runs.provenance import PLUGIN, describe_software
 from scaling.runs.records import Record
 from scaling.runs.table import run_table, stores_of, tokenizer_table
@@ -43,7 +43,7 @@ def _provenance(plan: Plan, started: Sequence[Record], results: Sequence[Record]
 
 def _warnings(folder: StudyFolder, plan: Plan, runs: pd.DataFrame) -> Iterator[str]:
     """What changes the meaning of the numbers below it."""
-    yield from describe_doubts(folder, plan.runs, stores_of(folder, plan.runs))
+    yield from comparability_warnings(folder, plan.runs, stores_of(folder, plan.runs))
     if stale := list(runs["run"][runs["status"] == "stale"].unique()):
         yield f"Left out, as trained on earlier tokens: {some(stale)}. `--stale redo` trains them again."
     named = plan.ids

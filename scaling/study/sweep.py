@@ -87,7 +87,7 @@ class Sweep:
             if not unit.is_generated:
                 self._inputs.inputs(unit)  # refuses faulty data, and a model that does not open
         if specs := [run.spec for run in self._to_train() if plugins.used(run.spec.parts)]:
-            from scaling.train.checks import check_plugins
+            from scaling.train.plugin_checks import check_plugins
 
             check_plugins(specs)
         return corpora

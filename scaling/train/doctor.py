@@ -12,7 +12,7 @@ from scaling.config import MeshConfig, ModelConfig, Part, Precision
 from scaling.devices import hosts
 from scaling.devices.backend import PLAIN, choose_backend
 from scaling.devices.mesh import make_mesh, ways
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.io import storage
 from scaling.model import Model, Params
 from scaling.optimizers.groups import ANY_HYPERPARAMETERS

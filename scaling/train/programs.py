@@ -8,8 +8,8 @@ from scaling.config import Execution, RunSpec
 from scaling.data.batches import ValidationRows
 from scaling.data.store import TokenStore
 from scaling.devices.backend import Backend
+from scaling.devices.jaxpr_digest import program_digest
 from scaling.devices.mesh import abstract_mesh
-from scaling.devices.programs import program_digest
 from scaling.model import Model
 from scaling.optimizers import pack_hyperparameters
 from scaling.runs.records import Record

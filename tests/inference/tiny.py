@@ -8,7 +8,7 @@ import numpy as np
 from scaling.data.tokenizer import train_tokenizer
 from scaling.devices.backend import Backend
 from scaling.inference import LanguageModel
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.model import Model
 from scaling.spec.shapes import build_model
 from tests.support import prose

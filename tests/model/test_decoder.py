@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from scaling.devices.backend import Backend
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.model import Model
 from scaling.model.kernels import splash_attention, xla_attention
 from scaling.spec.shapes import build_model

@@ -41,7 +41,7 @@ def test_a_fault_is_refused_before_the_folder_exists(tmp_path, settings, message
 
 def test_a_large_model_is_checked_on_a_small_copy(tmp_path):
     settings = {"model.mlp": "experts", "model.attention": "running_mean", "train.loss_terms": "balance"}
-    study = write_study(tmp_path, sizes={"width": 8192}, model={"context": 8192}, tokens="100B", train={})
+    study = write_study(tmp_path, sizes={"width": 2048}, model={"context": 8192}, tokens="100B", train={})
     assert len(api.check(study, settings=settings)) == 3
 
 

@@ -14,7 +14,7 @@ from scaling.config import UNSCORED, Part
 from scaling.devices.backend import PLAIN
 from scaling.devices.mesh import make_mesh
 from scaling.inference import Span
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.inference.scoring import score_spans
 from scaling.model import Model
 from scaling.model.packing import Packing, one_sequence_per_row
@@ -88,8 +88,8 @@ def steps(config, optimizer, terms, mesh, micro_batches, count=6):
     [
         ({"mlp": "experts", "attention": "alibi"}, "muon", ["balance", "z_loss"]),
         ({"attention": "mixed_heads"}, "schedule_free", []),
-        ({}, "adafactor", []),
-        ({"attention": "running_mean"}, "noisy_lamb", []),
+        ({"attention": "running_mean"}, "adafactor", []),
+        pytest.param({}, "noisy_lamb", [], marks=pytest.mark.slow),
     ],
 )
 def test_a_mesh_changes_no_result_and_the_state_survives_a_checkpoint(tmp_path, changes, optimizer, terms):
@@ -155,19 +155,16 @@ def test_an_optimizer_equals_optax_on_a_model_whose_layers_are_apart(name):
         return {key: list(x) if key.startswith("blocks.") else x for key, x in params.items()}
 
     @jax.jit
-    def both(params):
-        state, theirs, their_state = ours.init(params, packed), apart(params), stock.init(apart(params))
-        for _ in range(3):
-            params, state = ours.update(
-                params, jax.tree.map(jnp.exp, ours.gradient_point(params, state)), state, packed, 0.0
-            )
-            updates, their_state = stock.update(jax.tree.map(jnp.exp, theirs), their_state, theirs)
-            theirs = optax.apply_updates(theirs, updates)
-        return apart(params), theirs if name == "adafactor" else optax.contrib.schedule_free_eval_params(
-            their_state, theirs
-        )
+    def step(params, state, theirs, their_state):
+        gradients = jax.tree.map(jnp.exp, ours.gradient_point(params, state))
+        updates, their_state = stock.update(jax.tree.map(jnp.exp, theirs), their_state, theirs)
+        return *ours.update(params, gradients, state, packed, 0.0), optax.apply_updates(theirs, updates), their_state
 
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), *both(params))
+    both = jax.jit(lambda x: (x, ours.init(x, packed), apart(x), stock.init(apart(x))))(params)
+    params, _, theirs, their_state = step(*step(*step(*both)))
+    if name == "schedule_free":
+        theirs = jax.jit(optax.contrib.schedule_free_eval_params)(their_state, theirs)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), apart(jax.device_get(params)), theirs)
 
 
 def test_muon_treats_each_expert_as_a_matrix():

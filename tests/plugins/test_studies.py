@@ -1,7 +1,6 @@
 """The shipped ideas in whole studies: on a mesh, across a kill, through the commands, and after an edit."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -152,7 +151,10 @@ def test_the_examples_are_short():
     assert {path.stem for path in IDEAS.glob("*.py")} == {path.stem for path in IDEAS.glob("*.yaml")}
 
 
-def test_the_law_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    """Runs a command of the installed package, outside the checkout."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     source = tmp_path / "source"
     for name in ("scaling", "experiments", "launch"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -161,10 +163,16 @@ def test_the_law_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
     subprocess.run(install, check=True, capture_output=True)
     shutil.rmtree(source)
-    os.mkdir(tmp_path / "elsewhere")
-    options = {"cwd": tmp_path / "elsewhere", "env": {"PYTHONPATH": str(tmp_path / "site")}}
-    output, _ = run("sweep", "ideas/parallel", "--plugin=ideas/parallel", "--out=out", **options)
-    assert "Law parallel" in output and len(pd.read_csv(tmp_path / "elsewhere/out/results.csv")) == 8
-    assert {path.name for path in (tmp_path / "site/scaling/experiments/ideas").iterdir()} >= {
-        path.name for path in IDEAS.glob("*.*")
-    }
+    return lambda folder, *words: run(*words, cwd=folder, env={"PYTHONPATH": str(tmp_path / "site")})[0]
+
+
+def test_a_wheel_has_the_examples(tmp_path, from_wheel):
+    assert "8 runs" in from_wheel(tmp_path, "plan", "ideas/parallel", "--plugin=ideas/parallel")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.stem for path in IDEAS.glob("*.py")))
+def test_an_example_runs_from_a_wheel(tmp_path, from_wheel, name):
+    answer = from_wheel(tmp_path, "sweep", f"ideas/{name}", f"--plugin=ideas/{name}", "--out=out")
+    assert set(pd.read_csv(tmp_path / "out/results.csv")["status"]) == {"done"}
+    assert ("Law parallel" if name == "parallel" else "multiplier") in answer

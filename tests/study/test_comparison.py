@@ -72,7 +72,7 @@ def test_a_moved_study_does_nothing_again_and_keeps_scores_taken_by_hand(copy):
 def test_edited_task_data_stops_the_sweep_until_the_user_chooses(copy):
     runs, before = contents(copy / "out/runs"), pd.read_csv(copy / "out/tasks.csv")
     write_words(copy / "words", "validation", prose(1, seed=3))
-    with pytest.raises(InputError, match=r"2 scores .* the data of length"):
+    with pytest.raises(InputError, match=r"2 of the scores .* the data of length"):
         scaling.sweep(copy / "study.yaml", copy / "out")
     after = scaling.sweep(copy / "study.yaml", copy / "out", stale="redo").tasks
     changed = (after["value"] - before["value"]).abs() > 1e-9

@@ -12,10 +12,10 @@ from tests.support import ROOT, contents, run, run_folders, write_study
 
 # These make the tokens, which have a digest of their own, or keep records. A new module belongs here or in TRAINING.
 UNTRACKED = """
-data/declared data/exclusion data/held_out data/overlap data/text_sample data/tokenizer devices/hosts devices/programs
-devices/signals errors io/numbers io/progress io/settings io/shipped io/storage runs/comparability runs/legacy
-runs/life_cycle runs/planned runs/pretrained runs/provenance runs/records spec/counts spec/traced train/fingerprint
-train/metrics_log train/programs
+data/declared data/exclusion data/held_out data/overlap data/text_sample data/tokenizer devices/hosts
+devices/jaxpr_digest devices/signals errors io/numbers io/progress io/settings io/shipped io/storage
+runs/comparability runs/legacy runs/life_cycle runs/planned runs/pretrained runs/provenance runs/records
+spec/counts spec/traced train/fingerprint train/metrics_log train/programs
 """
 
 

@@ -9,7 +9,7 @@ import pytest
 from scaling.config import UNSCORED, Execution, Part
 from scaling.devices.backend import Backend
 from scaling.devices.mesh import abstract_mesh, make_mesh
-from scaling.inference.checks import random_params
+from scaling.inference.model_checks import random_params
 from scaling.model import Model
 from scaling.model.loss import loss_with_terms
 from scaling.optimizers import pack_hyperparameters

@@ -11,7 +11,7 @@ from scaling.config import MeshConfig, ModelConfig, OptimizerConfig, Part, RunSp
 from scaling.devices.backend import PLAIN, use_compilation_cache
 from scaling.devices.mesh import make_mesh
 from scaling.errors import InputError
-from scaling.inference.checks import check_model, small_copy
+from scaling.inference.model_checks import check_model, small_copy
 from scaling.model import Model
 from scaling.optimizers import pack_hyperparameters
 from scaling.train.objective import NextToken
