@@ -6,7 +6,7 @@ data:
   held_out_bytes: 200K
 model: {context: 64, layers: 1, mlp: parallel_streams}
 sizes: [{width: 8}, {width: 16}, {width: 32}, {width: 48}]
-tokens: 300K
+tokens: 200K
 train: {batch_tokens: 512}
 axes:
   model.mlp.streams: [1, 4]

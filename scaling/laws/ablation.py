@@ -228,7 +228,7 @@ def _effect(name: str, base: _Curve, variant: _Curve, dof: int, notes: list[str]
         for i in np.argsort(gaps.log_flops)
     ]
     if variant.x[-1] > gaps.log_flops.max() + np.log(2):
-        notes = [*notes, "Its largest runs margin a loss that the baseline never does, so they have no multiplier."]
+        notes = [*notes, "Its largest runs reach a loss that the baseline never does, so they have no multiplier."]
     trend = trends[growth.side] if growth else None
     return Effect(
         name, verdicts[multiplier.side], loss_ratio, compute_ratio, multiplier, None, trend, growth, points, notes

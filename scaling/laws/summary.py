@@ -149,6 +149,8 @@ def budget_rows(fit: Fit, runs: list[Allocation]) -> list[list[str]]:
 
 
 def _ratio(value: float) -> str:
+    if 1e-4 < abs(value - 1) < 0.005:  # the side of 1 on which an interval ends decides the verdict
+        return f"{value:.4f}"
     return f"{value:.2f}" if 0.1 <= value < 100 else number(value, 2)
 
 

@@ -150,7 +150,7 @@ def of_sweep(sweep: StudyTable) -> Findings:
             findings.ablation = compare(sweep.table)
     _fit_laws(findings, sweep.baseline)
     if len(sweep.variants) > 1 and findings.law:
-        findings.remarks.append(f"The law {findings.law.law} is fitted to the baseline only, {sweep.variants[0]}.")
+        findings.remarks.append(f"The law {findings.law.law} is fitted only to the runs of {sweep.variants[0]!r}.")
     spread = sweep.means["spread"].dropna()
     findings.extra["seed_noise"] = noise = float(np.sqrt((spread**2).mean())) if len(spread) else None
     if noise is not None:

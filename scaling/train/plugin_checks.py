@@ -66,7 +66,8 @@ def check_plugins(specs: Iterable[RunSpec]) -> list[str]:
     passed = []
     for parts, spec in largest.items():
         if names := list(map(str, plugins.used(parts))):
-            log.info("Checking %s on a small copy of the model.", " with ".join(names))
+            settings = "".join(f", {key}={value}" for _, part in parts for key, value in part.settings.items())
+            log.info("Checking %s%s on a small copy of the model.", " with ".join(names), settings)
             check_model(spec.model)
             _check_training(small_copy(spec.model), spec.optimizer, spec.loss_terms)
             passed += names
