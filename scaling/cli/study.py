@@ -63,7 +63,7 @@ def _print_runs(plan: dict[str, Any]) -> None:
     columns |= {key: str for key in runs[0] if key == "variant" or ("." in key and "variant" not in runs[0])}
     columns |= {"seed": str} if len({run["seed"] for run in runs}) > 1 else {}
     print_table(list(columns), ([show(run.get(key)) for key, show in columns.items()] for run in runs))
-    print(f"\n{len(runs)} runs, {plan['trained_flops']:.3g} FLOPs in total.")
+    print(f"\n{len(runs)} run{'s' * (len(runs) != 1)}, {plan['trained_flops']:.3g} FLOPs in total.")
     if (share := plan["trained_flops"] / plan["flops"]) < 0.999:
         print(f"With branching, that is {share:.2f} of the {plan['flops']:.3g} FLOPs that separate runs would cost.")
     if plan["bracket_flops"]:

@@ -62,7 +62,7 @@ class Staleness:
             changed = some(sorted(set().union(*stale.values())))
             raise InputError(
                 f"{len(stale)} of the {kind} in {self._folder.path} predate a change to {changed}. "
-                + choice("do them again", "use them as they are")
+                f"Their ids are {some(list(stale))}. {choice('do them again', 'use them as they are')}"
             )
         return list(stale)
 

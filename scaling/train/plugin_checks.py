@@ -23,7 +23,9 @@ _STEPS = 8  # a gradient reaches past one more weight that starts at zero with e
 
 
 @plugins.cache(64)
-def _check_training(model: ModelConfig, optimizer: OptimizerConfig, terms: tuple[Part, ...]) -> None:
+def _check_training(real: ModelConfig, optimizer: OptimizerConfig, terms: tuple[Part, ...], layers: int = 4) -> None:
+    model = small_copy(real, layers)
+
     def blame(*kinds: str) -> str:
         parts = [*model.parts, ("optimizer", optimizer.name), *(("loss_term", term) for term in terms)]
         suspects = plugins.used(parts)
@@ -47,12 +49,19 @@ def _check_training(model: ModelConfig, optimizer: OptimizerConfig, terms: tuple
                 f"{blame('loss_term', 'block', 'attention', 'mlp')} makes {broken[0]} or its gradient NaN or infinite"
             )
         if not all(np.isfinite(x).all() for x in after.values()):
-            raise InputError(f"{blame('optimizer')} turns a finite gradient into parameters that are NaN or infinite")
+            raise InputError(
+                f"{blame('optimizer')} turns a finite gradient into parameters that are NaN or infinite. Where weights "
+                "start at zero, as in the `modern` preset, the first gradient of a whole group can be zero"
+            )
         unreached -= {name for name, x in gradients.items() if x.any()}
         slope += sum(np.vdot(gradients[name], after[name] - before[name]) for name in after)
     if slope > 0:
         raise InputError(f"{blame('optimizer')} steps up the gradient. End it with optax.scale_by_learning_rate")
-    if unreached and slope < 0:  # an optimizer may also wait for more gradients than this before its first step
+    if not unreached or slope == 0:  # an optimizer may wait for more gradients than this before its first step
+        return
+    if model.layers < real.layers:  # only later layers may use the weight
+        _check_training(real, optimizer, terms, real.layers)
+    else:
         names = ", ".join(sorted(name.removeprefix("blocks.") for name in unreached))
         raise InputError(
             f"in {blame('block', 'attention', 'mlp')}, no gradient reaches {names}, which would never train"
@@ -69,6 +78,6 @@ def check_plugins(specs: Iterable[RunSpec]) -> list[str]:
             settings = "".join(f", {key}={value}" for _, part in parts for key, value in part.settings.items())
             log.info("Checking %s%s on a small copy of the model.", " with ".join(names), settings)
             check_model(spec.model)
-            _check_training(small_copy(spec.model), spec.optimizer, spec.loss_terms)
+            _check_training(spec.model, spec.optimizer, spec.loss_terms)
             passed += names
     return list(dict.fromkeys(passed))

@@ -133,3 +133,22 @@ def not_a_number(logits):
 @plugins.loss_term
 def unrecorded(entropy):
     return entropy.mean()
+
+
+@plugins.mlp
+def leaks_late(block, x, *, position: int = 0, layer: int = 0):
+    is_late = (jnp.arange(x.shape[1])[:, None] >= position) & (block.index >= layer)
+    return swiglu(block, x + is_late * jnp.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)]))
+
+
+@plugins.attention(cached=True)
+def halves_in_upper_layers(block, x):
+    """Sound, but not in a model with narrower heads or fewer layers."""
+    query, key, value = queries_keys_values(block, x)
+    gain = jnp.where(block.index >= 4, block.weight("upper_gain", (), init=1.0), 0)
+    return merge_heads(block, gain * block.attend(query[..., 8:], key[..., 8:], value))
+
+
+@plugins.block
+def looped(block, x):
+    return jax.lax.fori_loop(0, 2, lambda _, x: x + block.mlp(x), x)

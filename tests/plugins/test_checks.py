@@ -14,6 +14,9 @@ pytestmark = pytest.mark.usefixtures("ideas", "one_device")
     [
         ({"model.attention": "looks_ahead"}, "attention 'looks_ahead' looks ahead"),
         ({"model.attention": "looks_ahead_once_trained", "model.mlp": "experts"}, "^the attention '.*' looks ahead"),
+        ({"model.mlp": {"name": "leaks_late", "position": 200}, "model.context": 256}, "from position 255 on"),
+        ({"model.mlp": {"name": "leaks_late", "layer": 5}, "sizes": {"width": 8, "layers": 6}}, "looks ahead"),
+        ({"model.block": "looped"}, "'looped' declares a weight inside a JAX loop"),
         ({"model.mlp": "wrongly_cached"}, "mlp 'wrongly_cached' gives other logits in inference .* cached=True"),
         ({"model.mlp": "counts_its_own_positions"}, "other logits in inference"),
         ({"model.mlp": "depends_on_the_length"}, "depend on the length"),
@@ -39,9 +42,15 @@ def test_a_fault_is_refused_before_the_folder_exists(tmp_path, settings, message
     assert not (tmp_path / "out").exists()
 
 
+def test_a_part_that_needs_the_real_heads_and_depth_passes(tmp_path):
+    study = write_study(tmp_path, sizes={"width": 16, "layers": 5, "heads": 1}, train={"optimizer": "adamw"})
+    assert len(api.check(study, settings={"model.attention": "halves_in_upper_layers"})) == 1
+
+
+@pytest.mark.slow
 def test_a_large_model_is_checked_on_a_small_copy(tmp_path):
     settings = {"model.mlp": "experts", "model.attention": "running_mean", "train.loss_terms": "balance"}
-    study = write_study(tmp_path, sizes={"width": 2048}, model={"context": 8192}, tokens="100B", train={})
+    study = write_study(tmp_path, sizes={"width": 8192}, model={"context": 8192}, tokens="100B", train={})
     assert len(api.check(study, settings=settings)) == 3
 
 

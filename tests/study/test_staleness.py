@@ -62,7 +62,7 @@ def test_a_comment_and_a_new_setting_at_its_neutral_default_leave_runs_fresh(cop
     ],
 )
 def test_a_change_of_behaviour_makes_them_stale(copy, edit):
-    assert f"predate a change to scaling/{edit[0]}." in train_after(copy, edit, code=2)
+    assert f"predate a change to scaling/{edit[0]}. Their ids" in train_after(copy, edit, code=2)
 
 
 def test_each_module_that_a_run_imports_is_either_tracked_or_known_to_decide_no_number():
