@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from scaling import plugins
 from scaling.config import Execution, MeshConfig, ModelConfig, Part
 from scaling.devices.axes import shards
 from scaling.devices.chips import loss_rows
@@ -111,6 +112,7 @@ def _placements(
                 yield Placement(mesh, size, -(-share // size), remat, unroll, params + moments, working)
 
 
+@plugins.cache(1024)
 def choose_placement(
     model: ModelConfig, optimizer: Part, batch: int, execution: Execution, machine: Machine
 ) -> Placement:
