@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -12,6 +13,12 @@ from hypothesis.internal.conjecture import providers
 # Before JAX or TFDS is imported: eight virtual devices, no other host, and no call to any cloud.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 os.environ.pop("SCALING_COORDINATOR", None)
+
+# Each worker, with the processes that it starts, gets cores of its own. XLA's threads would spin on the others'.
+if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    _cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, _cores[int(_worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or _cores)
+gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that live long
 
 # Of the user's caches, the tests share only the hub's models and matplotlib's list of fonts.
 _users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
