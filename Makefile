@@ -9,7 +9,7 @@ quickstart: $(VENV)/installed
 	$(BIN)/scaling sweep quickstart --out "$(OUT)"
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import collections
 import gc
 import json
 import os
@@ -13,6 +14,8 @@ from hypothesis.internal.conjecture import providers
 # Before JAX or TFDS is imported: eight virtual devices, no other host, and no call to any cloud.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 os.environ.pop("SCALING_COORDINATOR", None)
+# For the tests' own reference computations. The package gives its programs their own level.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 # Each worker, with the processes that it starts, gets cores of its own. XLA's threads would spin on the others'.
 if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -48,9 +51,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The files with few tests are those that start processes and take minutes. Left to the end, they would idle a core.
+    counts = collections.Counter(item.path for item in items)
+    items.sort(key=lambda item: (counts[item.path], item.path))
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
-            item.add_marker(pytest.mark.skip("it takes minutes: run pytest with --slow"))
+            item.add_marker(pytest.mark.skip("it is slow: run pytest with --slow"))
 
 
 @pytest.fixture(autouse=True)

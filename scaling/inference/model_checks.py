@@ -41,7 +41,8 @@ def small_copy(config: ModelConfig, layers: int = 4, context: int = 64) -> Model
 
 def random_params(model: Model) -> Params:
     """Near those at initialization, but with none at zero, where it would hide the effect of others."""
-    generator, start = np.random.default_rng(0), jax.device_get(jax.jit(model.init)(jax.random.key(0)))
+    init = jax.jit(model.init, compiler_options=PLAIN.compiler_options)
+    generator, start = np.random.default_rng(0), jax.device_get(init(jax.random.key(0)))
 
     def noise(name: str) -> np.ndarray:
         parameter = model.parameters[name]

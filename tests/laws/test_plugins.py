@@ -20,7 +20,9 @@ def fitted(function, runs, law=None, **options):
     return fit(runs, f"test-{function.__module__}", samples=options.pop("samples", 50), **options)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("mixture", "nested"))) for name in CASES]
+)
 def test_coefficients_are_found_without_a_start(name):
     function, inputs, target, truth = CASES[name]
     assert fitted(function, table(name), {"target": target}).coefficients == pytest.approx(truth, rel=1e-4)

@@ -182,7 +182,9 @@ def test_muon_treats_each_expert_as_a_matrix():
     ("preset", "changes", "mesh"),
     [
         ("gpt3", {"attention": "alibi", "mlp": "experts"}, {"data": 2, "fsdp": 2, "tensor": 2}),
-        ("modern", {"attention": "mixed_heads", "block": "two_of_each"}, {"data": 1}),
+        pytest.param(
+            "modern", {"attention": "mixed_heads", "block": "two_of_each"}, {"data": 1}, marks=pytest.mark.slow
+        ),
         ("gpt2", {"attention": "running_mean"}, {"data": 2, "fsdp": 2, "tensor": 2}),
     ],
 )

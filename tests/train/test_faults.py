@@ -76,6 +76,7 @@ def test_kills_and_signals_change_no_bit(study, tmp_path):
     assert saved_steps(out) == [STEPS]
 
 
+@pytest.mark.slow
 def test_chaos(tmp_path):
     assert chaos.kill_repeatedly(tmp_path, kills=4, seed=0)["kills"] == 4
 
