@@ -14,7 +14,7 @@ from hypothesis.internal.conjecture import providers
 # Before JAX or TFDS is imported: eight virtual devices, no other host, and no call to any cloud.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 os.environ.pop("SCALING_COORDINATOR", None)
-# For the tests' own reference computations. The package gives its programs their own level.
+# Compiling takes most of the tests' time. Those in test_jobs.py keep the default level.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 # Each worker, with the processes that it starts, gets cores of its own. XLA's threads would spin on the others'.

@@ -41,6 +41,7 @@ def follow(page, folder, smaller=None):
 @pytest.fixture
 def texts(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.delenv("XLA_FLAGS")
     (tmp_path / "texts").mkdir()
     for module in (argparse, inspect, subprocess):
         (tmp_path / f"texts/{module.__name__}.txt").write_text(inspect.getsource(module), "utf-8")

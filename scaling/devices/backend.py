@@ -20,7 +20,9 @@ from scaling.devices import chips
 from scaling.io import storage
 
 # On a CPU, LLVM's further passes take a third to a half of the compiling, and the products are a library's anyway.
-QUICK_COMPILING = {"xla_backend_optimization_level": 1}
+# A level in XLA_FLAGS is left to apply.
+_LEVEL = "xla_backend_optimization_level"
+QUICK_COMPILING = {} if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from scaling.io.settings import digest_of
 # Up to 0.3.0, a run recorded a digest of each source file's text. Today's training code takes the same steps as that
 # release's, within rounding. tests/test_formats.py checks that, and says when to renew the second digest.
 _CODE_OF_0_3_0 = "8be6baa8472d1177"
-SAME_TRAINING_CODE = "648a38513047de1b"
+SAME_TRAINING_CODE = "eb7136fe22161a41"
 
 
 def is_equivalent(recorded: Mapping[str, str], training_code: Mapping[str, str]) -> bool:
