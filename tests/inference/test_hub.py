@@ -189,7 +189,10 @@ def test_transformers_gives_our_tokens_and_logits(ask_peer, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["distilbert/distilgpt2", "openai-community/gpt2", "openai-community/openai-gpt", "HuggingFaceTB/SmolLM2-135M"],
+    [
+        *("distilbert/distilgpt2", "openai-community/openai-gpt", "HuggingFaceTB/SmolLM2-135M"),
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),  # distilgpt2's architecture
+    ],
 )
 def test_published_models_give_the_reference_scores(name, shared_data):
     reference, model = (
